@@ -1,0 +1,42 @@
+package artifact
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"os"
+)
+
+// HashFile returns a file's SHA-256 in hex.
+func HashFile(ctx context.Context, path string) (string, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer f.Close()
+	defer context.AfterFunc(ctx, func() { f.Close() })()
+	sum := sha256.New()
+	// Hiding the file's own WriteTo makes the copy use the larger buffer.
+	if _, err := io.CopyBuffer(sum, struct{ io.Reader }{f}, make([]byte, 1<<20)); err != nil {
+		if ctx.Err() != nil {
+			return "", context.Cause(ctx)
+		}
+		return "", err
+	}
+	return hex.EncodeToString(sum.Sum(nil)), nil
+}
+
+// CheckDisk makes sure that the disk still holds the bytes that img describes.
+func (d Dir) CheckDisk(ctx context.Context, img Image) error {
+	got, err := HashFile(ctx, d.Disk(img))
+	if err != nil {
+		return err
+	}
+	if got != img.SHA256 {
+		return fmt.Errorf("%s has changed since it was built: its SHA-256 is %s, but %s says %s; build it again",
+			d.Disk(img), got, ImageFile, img.SHA256)
+	}
+	return nil
+}

@@ -1,0 +1,102 @@
+package artifact
+
+import "time"
+
+// Schema is the version of image.json and smoke.json that this release writes.
+const Schema = 1
+
+// Image is image.json: what an image is, and what went into it.
+type Image struct {
+	Schema int `json:"schema"`
+	Identity
+	File
+	// Built is when the build ran. It is not in the disk, which depends only on its inputs.
+	Built time.Time `json:"built"`
+	// BuildKey is the hash of all inputs: while it stays the same, there is nothing to build.
+	BuildKey string   `json:"build_key"`
+	Glance   Glance   `json:"glance"`
+	Inputs   Inputs   `json:"inputs"`
+	Builder  Builder  `json:"builder"`
+	Drivers  []string `json:"drivers"`
+	// Suites are the smoke suites that the catalog requires.
+	Suites []string `json:"suites"`
+}
+
+// Identity is what the catalog says that an image is.
+type Identity struct {
+	Name       string `json:"name"`       // debian-13-kube-v1.34.3
+	Kubernetes string `json:"kubernetes"` // 1.34.3
+	Variant    string `json:"variant"`    // default
+	OS         string `json:"os"`         // debian-13
+	CPU        string `json:"cpu"`        // x86-64-v1
+}
+
+// File describes the disk file's bytes.
+type File struct {
+	Format      string `json:"format"`                // qcow2 or raw
+	Compression string `json:"compression,omitempty"` // zlib or zstd, for qcow2
+	Size        int64  `json:"size"`
+	VirtualSize int64  `json:"virtual_size"`
+	SHA256      string `json:"sha256"`
+	SHA512      string `json:"sha512"`
+}
+
+// Glance is what the catalog adds to the image's record in a cloud.
+type Glance struct {
+	Properties map[string]string `json:"properties,omitempty"`
+	Tags       []string          `json:"tags,omitempty"`
+}
+
+// Inputs is everything that was put into the disk.
+type Inputs struct {
+	Components []Component      `json:"components"`
+	Images     []ContainerImage `json:"images"`
+	// ImageRepository is kubeadm's imageRepository that the images are named for.
+	ImageRepository string    `json:"image_repository"`
+	Pause           string    `json:"pause"`
+	Packages        []Package `json:"packages"`
+	// Local are the catalog's own files, certificates and hooks.
+	Local []LocalFile `json:"local,omitempty"`
+}
+
+// Component is a program, or the base disk, that was downloaded. One that came
+// from the distribution has the package's version, and no URL or digest.
+type Component struct {
+	Name    string `json:"name"`    // kubeadm, kubelet, kubectl, containerd, runc, cni, crictl or base
+	Version string `json:"version"` // no leading v
+	URL     string `json:"url,omitempty"`
+	SHA256  string `json:"sha256,omitempty"`
+}
+
+// ContainerImage is a pre-pulled image.
+type ContainerImage struct {
+	Ref    string `json:"ref"`    // registry.k8s.io/pause:3.10.1
+	Digest string `json:"digest"` // sha256:HEX
+}
+
+// Package is an installed OS package. One that came with a base disk has no digest.
+type Package struct {
+	Name    string `json:"name"`
+	Version string `json:"version"`
+	Arch    string `json:"arch"`
+	SHA256  string `json:"sha256,omitempty"`
+}
+
+// LocalFile is an input that the catalog holds or points to.
+type LocalFile struct {
+	Name   string `json:"name"`
+	SHA256 string `json:"sha256"`
+}
+
+// Builder is what did the building. With the inputs, it decides the bytes.
+type Builder struct {
+	Version  string `json:"version"`
+	Revision string `json:"revision"`
+	Tools    []Tool `json:"tools"`
+}
+
+// Tool is a program of the build host.
+type Tool struct {
+	Name    string `json:"name"`
+	Version string `json:"version"`
+}

@@ -1,0 +1,121 @@
+// Package host finds and runs the programs that nodekiln needs on this machine.
+package host
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// Program is a command and the Debian or Ubuntu package that provides it.
+type Program struct{ Name, Package string }
+
+// Require names, in one error, every program that is missing and how to get it.
+func Require(programs ...Program) error {
+	var names, packages []string
+	for _, p := range programs {
+		if _, err := Find(p.Name); err != nil && !slices.Contains(names, p.Name) {
+			names, packages = append(names, p.Name), append(packages, p.Package)
+		}
+	}
+	if len(names) == 0 {
+		return nil
+	}
+	slices.Sort(packages)
+	return fmt.Errorf("missing programs: %s; on Debian or Ubuntu, run: sudo apt-get install %s",
+		strings.Join(names, ", "), strings.Join(slices.Compact(packages), " "))
+}
+
+// Find looks in PATH and then in the sbin folders, which users' PATH often lacks.
+func Find(name string) (string, error) {
+	path, err := exec.LookPath(name)
+	if err == nil {
+		return path, nil
+	}
+	for _, dir := range []string{"/usr/sbin", "/sbin"} {
+		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
+			return path, nil
+		}
+	}
+	return "", err
+}
+
+// Command prepares a program that dies, with its children, when ctx ends, and
+// that does not outlive nodekiln.
+func Command(ctx context.Context, name string, args ...string) *exec.Cmd {
+	if path, err := Find(name); err == nil {
+		name = path
+	}
+	cmd := exec.CommandContext(ctx, name, args...)
+	cmd.SysProcAttr = childAttributes()
+	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
+	cmd.WaitDelay = 10 * time.Second
+	return cmd
+}
+
+// Run runs a Command. Its error ends with the last lines that the program
+// wrote to standard error, and to standard output unless the caller takes that.
+func Run(ctx context.Context, cmd *exec.Cmd) error {
+	var last Tail
+	if cmd.Stderr == nil {
+		cmd.Stderr = &last
+	} else {
+		cmd.Stderr = io.MultiWriter(cmd.Stderr, &last)
+	}
+	if cmd.Stdout == nil {
+		cmd.Stdout = cmd.Stderr
+	}
+	err := cmd.Run()
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return fmt.Errorf("%s: %w", filepath.Base(cmd.Path), context.Cause(ctx))
+	}
+	err = fmt.Errorf("%s: %w", filepath.Base(cmd.Path), err)
+	if text := last.String(); text != "" {
+		return errors.Join(err, errors.New(text))
+	}
+	return err
+}
+
+// Output runs a Command as Run does, and returns its standard output.
+func Output(ctx context.Context, cmd *exec.Cmd) ([]byte, error) {
+	var out bytes.Buffer
+	cmd.Stdout = &out
+	err := Run(ctx, cmd)
+	return out.Bytes(), err
+}
+
+// Tail keeps the end of what is written to it, for error messages.
+type Tail struct {
+	mu   sync.Mutex
+	text []byte
+}
+
+func (t *Tail) Write(p []byte) (int, error) {
+	const keep = 4 << 10
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.text = append(t.text, p...)
+	t.text = t.text[max(0, len(t.text)-keep):]
+	return len(p), nil
+}
+
+// String returns the last lines.
+func (t *Tail) String() string {
+	const keep = 15
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	lines := strings.Split(strings.TrimSpace(string(t.text)), "\n")
+	return strings.Join(lines[max(0, len(lines)-keep):], "\n")
+}

@@ -1,0 +1,2 @@
+// Package lock pins every input of a catalog to a URL and a digest.
+package lock

@@ -1,0 +1,79 @@
+// Package manifests holds the data that nodekiln carries within itself.
+package manifests
+
+import (
+	"bytes"
+	_ "embed"
+	"fmt"
+	"slices"
+	"sync"
+
+	"gopkg.in/yaml.v3"
+)
+
+//go:embed os/systems.yaml
+var systemsYAML []byte
+
+// OS is all that differs between the distributions.
+type OS struct {
+	Name     string    `yaml:"name"`    // debian-13
+	Distro   string    `yaml:"distro"`  // as ID in os-release
+	Release  string    `yaml:"release"` // as VERSION_ID in os-release
+	Codename string    `yaml:"codename"`
+	User     string    `yaml:"user"` // cloud-init's default account
+	Keyring  Keyring   `yaml:"keyring"`
+	Archives []Archive `yaml:"archives"`
+	// Packages are installed in every image, beside those that the archive marks essential.
+	Packages []string `yaml:"packages"`
+	// Components names the package for each component that may be "distro".
+	Components map[string]string `yaml:"components"`
+	EFI        EFI               `yaml:"efi"`
+}
+
+// Keyring verifies an OS's archives.
+type Keyring struct {
+	Path    string `yaml:"path"`    // on the build host, and in the image
+	Package string `yaml:"package"` // that provides it
+}
+
+// Archive is one of an OS's package archives.
+type Archive struct {
+	Name       string   `yaml:"name"`  // also its folder on a mirror
+	Label      string   `yaml:"label"` // in its Release files
+	URL        string   `yaml:"url"`
+	Suites     []string `yaml:"suites"`
+	Components []string `yaml:"components"`
+}
+
+// EFI says where an OS keeps its signed boot loaders.
+type EFI struct {
+	Shim []string `yaml:"shim"` // the first that is a regular file is taken
+	GRUB string   `yaml:"grub"`
+}
+
+// Systems lists the supported operating systems.
+var Systems = sync.OnceValue(func() []OS {
+	var file struct {
+		Packages []string `yaml:"packages"`
+		Systems  []OS     `yaml:"systems"`
+	}
+	decoder := yaml.NewDecoder(bytes.NewReader(systemsYAML))
+	decoder.KnownFields(true)
+	if err := decoder.Decode(&file); err != nil {
+		panic(err) // the file is compiled in, and a test reads it
+	}
+	for i, system := range file.Systems {
+		file.Systems[i].Packages = slices.Sorted(slices.Values(slices.Concat(file.Packages, system.Packages)))
+	}
+	return file.Systems
+})
+
+// System returns the operating system of that name.
+func System(name string) (OS, error) {
+	for _, system := range Systems() {
+		if system.Name == name {
+			return system, nil
+		}
+	}
+	return OS{}, fmt.Errorf("unknown os %q", name)
+}

@@ -1,0 +1,99 @@
+# In every image.
+packages:
+  # Boot and base system
+  - apparmor
+  - apt
+  - ca-certificates
+  - dbus
+  - dosfstools
+  - e2fsprogs
+  - fdisk
+  - grub-efi-amd64-signed
+  - grub-pc-bin
+  - grub2-common
+  - initramfs-tools
+  - kmod
+  - libpam-systemd
+  - logrotate
+  - mount
+  - netbase
+  - procps
+  - shim-signed
+  - systemd-sysv
+  - systemd-timesyncd
+  - tzdata
+  - udev
+  - zstd
+  # First boot and access
+  - cloud-guest-utils
+  - cloud-init
+  - curl
+  - gdisk
+  - less
+  - nano
+  - netplan.io
+  - openssh-server
+  - sudo
+  # What kubeadm, the kubelet and kube-proxy call
+  - conntrack
+  - ethtool
+  - iproute2
+  - iptables
+  - libseccomp2
+  - nftables
+  - socat
+
+systems:
+  - name: debian-12
+    distro: debian
+    release: "12"
+    codename: bookworm
+    user: debian
+    keyring: &debian-keyring {path: /usr/share/keyrings/debian-archive-keyring.gpg, package: debian-archive-keyring}
+    archives:
+      - {name: debian, label: Debian, url: "http://ftp.debian.org/debian", suites: [bookworm, bookworm-updates], components: [main]}
+      - {name: debian-security, label: Debian-Security, url: "http://security.debian.org/debian-security", suites: [bookworm-security], components: [main]}
+    packages: [grub-cloud-amd64, linux-image-cloud-amd64, systemd-resolved, usr-is-merged]
+    components: &components {containerd: containerd, runc: runc, cni: containernetworking-plugins}
+    efi: &debian-efi
+      shim: [/usr/lib/shim/shimx64.efi.signed]
+      grub: /usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed
+
+  - name: debian-13
+    distro: debian
+    release: "13"
+    codename: trixie
+    user: debian
+    keyring: *debian-keyring
+    archives:
+      - {name: debian, label: Debian, url: "http://ftp.debian.org/debian", suites: [trixie, trixie-updates], components: [main]}
+      - {name: debian-security, label: Debian-Security, url: "http://security.debian.org/debian-security", suites: [trixie-security], components: [main]}
+    packages: [grub-cloud-amd64, linux-image-cloud-amd64, login, systemd-resolved]
+    components: *components
+    efi: *debian-efi
+
+  - name: ubuntu-22.04
+    distro: ubuntu
+    release: "22.04"
+    codename: jammy
+    user: ubuntu
+    keyring: &ubuntu-keyring {path: /usr/share/keyrings/ubuntu-archive-keyring.gpg, package: ubuntu-keyring}
+    archives:
+      - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [jammy, jammy-updates, jammy-security], components: [main, universe]}
+    packages: [grub-pc, linux-image-virtual]
+    components: *components
+    efi: &ubuntu-efi
+      shim: [/usr/lib/shim/shimx64.efi.signed.latest, /usr/lib/shim/shimx64.efi.signed]
+      grub: /usr/lib/grub/x86_64-efi-signed/grubx64.efi.signed
+
+  - name: ubuntu-24.04
+    distro: ubuntu
+    release: "24.04"
+    codename: noble
+    user: ubuntu
+    keyring: *ubuntu-keyring
+    archives:
+      - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [noble, noble-updates, noble-security], components: [main, universe]}
+    packages: [grub-pc, linux-image-virtual, systemd-resolved]
+    components: *components
+    efi: *ubuntu-efi
