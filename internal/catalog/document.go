@@ -1,0 +1,107 @@
+package catalog
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"gopkg.in/yaml.v3"
+)
+
+// Limits, all far above any real catalog.
+const (
+	maxSize     = 1 << 20
+	maxExpanded = 8 << 20 // bytes that the catalog stands for, with its aliases written out
+	maxDepth    = 64
+	maxEntries  = 1000 // of one list or map
+	maxImages   = 2000
+	maxName     = 64
+)
+
+const initHint = "`nodekiln init` writes one to start from"
+
+// decode returns the root of the one YAML document in text, or nil. The tree is safe to walk through its aliases.
+func decode(text []byte, r *report) *yaml.Node {
+	var root *yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
+		var document yaml.Node
+		err := decoder.Decode(&document)
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		switch {
+		case err != nil:
+			explainSyntax(string(text), err, r)
+			return nil
+		case len(document.Content) == 0 || isNull(document.Content[0]):
+		case root == nil:
+			root = document.Content[0]
+		default:
+			r.add(document.Line, "a second YAML document starts here", "a catalog is one document: join them, and remove the ---")
+		}
+	}
+	if root == nil {
+		r.add(1, "the catalog is empty", initHint)
+		return nil
+	}
+	budget := maxExpanded
+	if at := overflow(root, 0, &budget); at != nil {
+		r.add(at.Line, "the catalog is too large or too deep once its aliases are written out", "look for an alias that holds itself, or aliases of aliases")
+		return nil
+	}
+	return root
+}
+
+// overflow returns the node at which the budget or the depth runs out.
+func overflow(node *yaml.Node, depth int, budget *int) *yaml.Node {
+	const perNode = 32
+	if *budget -= perNode + len(node.Value); *budget < 0 || depth > maxDepth {
+		return node
+	}
+	if node.Kind == yaml.AliasNode && overflow(node.Alias, depth+1, budget) != nil {
+		return node
+	}
+	for _, child := range node.Content {
+		if at := overflow(child, depth+1, budget); at != nil {
+			return at
+		}
+	}
+	return nil
+}
+
+var (
+	syntaxError   = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)`)
+	unknownAnchor = regexp.MustCompile(`^unknown anchor '(.*)' referenced`)
+	tabIndent     = regexp.MustCompile(`^ *\t\s*[^#\s]`)
+	controlChar   = regexp.MustCompile(`[\x00-\x08\x0b-\x1f\x7f-\x{84}\x{86}-\x{9f}]`)
+)
+
+// explainSyntax names the usual causes, for which the YAML library has obscure words or no line.
+func explainSyntax(text string, err error, r *report) {
+	parts := syntaxError.FindStringSubmatch(err.Error())
+	at, _ := strconv.Atoi(parts[1])
+	message := parts[2]
+	anchor := unknownAnchor.FindStringSubmatch(message)
+	aboutTabs := strings.Contains(message, "tab character") || strings.Contains(message, "cannot start any token")
+	before := len(r.problems)
+	for i, line := range strings.Split(text, "\n") {
+		switch {
+		case strings.HasPrefix(line, "<<<<<<< "):
+			r.add(i+1, "a merge conflict starts here", "resolve it")
+		case controlChar.MatchString(line):
+			r.add(i+1, "the line holds the control character "+quote(controlChar.FindString(line)), "remove it")
+		case aboutTabs && i+1 >= at && tabIndent.MatchString(line):
+			r.add(i+1, "the line is indented with a tab", "YAML takes only spaces")
+		case anchor != nil && strings.Contains(line, "*"+anchor[1]):
+			r.add(i+1, "no anchor is called "+quote(anchor[1]), "define it with & above this line, or quote a value that starts with *")
+		}
+	}
+	if len(r.problems) == before {
+		r.add(max(at, 1), "not valid YAML: "+message, "check the indentation, brackets and quotes from this line on")
+	}
+}
+
+func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.ShortTag() == "!!null" }

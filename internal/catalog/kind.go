@@ -1,0 +1,144 @@
+package catalog
+
+import (
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/google/jsonschema-go/jsonschema"
+	"gopkg.in/yaml.v3"
+)
+
+// kind is a type of value in the catalog: how to read it, and how to describe it to an editor.
+// When read returns false, it has reported why.
+type kind[T any] struct {
+	schema jsonschema.Schema
+	read   func(value) (T, bool)
+}
+
+// refine gives a kind that goes on from what k has read.
+func refine[T, U any](k kind[T], next func(value, T) (U, bool)) kind[U] {
+	return kind[U]{k.schema, func(v value) (result U, ok bool) {
+		if read, ok := k.read(v); ok {
+			return next(v, read)
+		}
+		return result, false
+	}}
+}
+
+// verbatim is any single value, by its text: 1.30 stays 1.30, and 0644 stays 0644.
+func verbatim() kind[string] {
+	return kind[string]{jsonschema.Schema{Types: []string{"string", "number", "boolean"}}, func(v value) (string, bool) {
+		if isNull(v.Node) {
+			return "", v.fail("a value is missing", "give one, or remove the line")
+		}
+		return v.Value, v.is(yaml.ScalarNode, "give one value, in quotes if it holds a colon or brackets")
+	}}
+}
+
+// line is one line of text, trimmed and not empty.
+func line() kind[string] {
+	return refine(verbatim(), func(v value, text string) (string, bool) {
+		text = trim(text)
+		switch {
+		case text == "":
+			return "", v.fail("the value is empty", "give one, or remove the line")
+		case strings.ContainsAny(text, "\n\u0085\u2028\u2029") || controlChar.MatchString(text):
+			return "", v.fail("the value holds a line break or a control character", "write it on one line, and check the next line's indentation")
+		}
+		return text, true
+	})
+}
+
+// word is a line that matches pattern once tidy has been at it.
+func word(pattern, what, suggestion string, tidy func(string) string) kind[string] {
+	matcher := regexp.MustCompile(pattern)
+	k := refine(line(), func(v value, text string) (string, bool) {
+		return tidy(text), matcher.MatchString(tidy(text)) || v.fail(quote(text)+" is not "+what, suggestion)
+	})
+	k.schema = jsonschema.Schema{Types: []string{"string", "number"}, Pattern: pattern}
+	return k
+}
+
+// enum is one of the choices, in any letter case.
+func enum(choices ...string) kind[string] {
+	k := refine(line(), func(v value, text string) (string, bool) {
+		if i := slices.IndexFunc(choices, func(c string) bool { return strings.EqualFold(c, text) }); i >= 0 {
+			return choices[i], true
+		}
+		return "", v.fail("unknown value "+quote(text), "use "+oneOf(choices))
+	})
+	k.schema = jsonschema.Schema{}
+	for _, choice := range choices {
+		k.schema.Enum = append(k.schema.Enum, choice)
+	}
+	return k
+}
+
+// placed is something read, with where it stands, for checks that need more of the catalog.
+type placed[T any] struct {
+	is T
+	at value
+}
+
+func withPlace[T any](k kind[T]) kind[placed[T]] {
+	return refine(k, func(v value, read T) (placed[T], bool) { return placed[T]{read, v}, true })
+}
+
+// list leaves out bad items, so that the good ones are checked further.
+func list[T any](item kind[T]) kind[[]T] {
+	schema := jsonschema.Schema{AnyOf: []*jsonschema.Schema{{Types: []string{"array", "null"}, Items: &item.schema}, &item.schema}}
+	return kind[[]T]{schema, func(v value) (result []T, ok bool) {
+		items, ok := v.items()
+		for _, each := range items {
+			if read, ok := item.read(each); ok {
+				result = append(result, read)
+			}
+		}
+		return result, ok
+	}}
+}
+
+// filled refuses an empty list or map.
+func filled[T any](k kind[T], suggestion string) kind[T] {
+	return refine(k, func(v value, read T) (T, bool) {
+		empty := isNull(v.Node) || v.Kind != yaml.ScalarNode && len(v.Content) == 0
+		return read, !empty || v.fail("nothing is listed", suggestion)
+	})
+}
+
+// members is a map whose keys the user chooses, with the place of each key.
+func members[T any](key kind[string], member kind[T]) kind[map[string]placed[T]] {
+	schema := jsonschema.Schema{Types: []string{"object", "null"}, PropertyNames: &key.schema, AdditionalProperties: &member.schema}
+	return kind[map[string]placed[T]]{schema, func(v value) (map[string]placed[T], bool) {
+		entries, ok := v.entries(key.read)
+		result := map[string]placed[T]{}
+		for _, e := range entries {
+			// A bad member stays, so that what refers to it is not reported as well.
+			read, _ := member.read(e.value)
+			result[e.name] = placed[T]{read, e.key}
+		}
+		return result, ok
+	}}
+}
+
+// dictionary is a map whose keys the user chooses.
+func dictionary[T any](key kind[string], member kind[T]) kind[map[string]T] {
+	return refine(members(key, member), func(_ value, read map[string]placed[T]) (map[string]T, bool) {
+		result := make(map[string]T, len(read))
+		for name, each := range read {
+			result[name] = each.is
+		}
+		return result, true
+	})
+}
+
+// either is a map, or a single value that is short for one.
+func either[T any](short, full kind[T]) kind[T] {
+	return kind[T]{jsonschema.Schema{AnyOf: []*jsonschema.Schema{&short.schema, &full.schema}}, func(v value) (T, bool) {
+		if v.Kind == yaml.ScalarNode {
+			return short.read(v)
+		}
+		return full.read(v)
+	}}
+}

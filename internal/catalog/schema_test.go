@@ -1,0 +1,73 @@
+package catalog
+
+import (
+	"bytes"
+	"encoding/json"
+	"flag"
+	"os"
+	"regexp"
+	"testing"
+
+	"github.com/google/jsonschema-go/jsonschema"
+	"gopkg.in/yaml.v3"
+)
+
+var update = flag.Bool("update", false, "rewrite versions.schema.json")
+
+func read(t testing.TB, path string) []byte {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return text
+}
+
+func TestSchemaFileIsCurrent(t *testing.T) {
+	const path = "../../versions.schema.json"
+	if *update {
+		if err := os.WriteFile(path, Schema(), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if !bytes.Equal(read(t, path), Schema()) {
+		t.Error("versions.schema.json is stale: run go test ./internal/catalog -update")
+	}
+}
+
+// validate checks a catalog as an editor does, to which a date is a string.
+func validate(t *testing.T, text []byte) error {
+	t.Helper()
+	var schema jsonschema.Schema
+	if err := json.Unmarshal(Schema(), &schema); err != nil {
+		t.Fatal(err)
+	}
+	resolved, err := schema.Resolve(nil)
+	if err != nil {
+		t.Fatal(err)
+	}
+	var instance any
+	if err := yaml.Unmarshal(regexp.MustCompile(`eol: ([0-9-]+)`).ReplaceAll(text, []byte(`eol: "$1"`)), &instance); err != nil {
+		t.Fatal(err)
+	}
+	return resolved.Validate(instance)
+}
+
+func TestSamplesSuitParserAndSchema(t *testing.T) {
+	samples := map[string][]byte{
+		"starter":             Starter(),
+		"starter with extras": regexp.MustCompile(`(?m)^( *)# ( *[a-z0-9_]+:( [\[{].*)?)$`).ReplaceAll(Starter(), []byte("$1$2")),
+		"repository":          read(t, "../../versions.yaml"),
+	}
+	if bytes.Equal(samples["starter"], samples["starter with extras"]) {
+		t.Error("the starter has no commented examples")
+	}
+	for name, text := range samples {
+		if _, err := Parse(name, text); err != nil {
+			t.Error(err)
+		}
+		if err := validate(t, text); err != nil {
+			t.Errorf("%s: %v", name, err)
+		}
+	}
+}

@@ -1,0 +1,71 @@
+package catalog
+
+import (
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/Masterminds/semver/v3"
+	"github.com/google/jsonschema-go/jsonschema"
+)
+
+// number has no leading zero, and fits any integer type.
+const number = `(0|[1-9][0-9]{0,5})`
+
+const oldestSeries = "1.27"
+
+var preRelease = regexp.MustCompile(`^v?\d+\.\d+\.\d+[-+]`)
+
+// release is a final version, returned without its v.
+func release(pattern, suggestion string) kind[string] {
+	final := refine(word(pattern, "a version", suggestion, fold), withoutV)
+	return kind[string]{final.schema, func(v value) (string, bool) {
+		if preRelease.MatchString(fold(v.Value)) {
+			return "", v.fail(quote(v.Value)+" is a pre-release or a packaged version", "use a final upstream release, with nothing after its three numbers")
+		}
+		return final.read(v)
+	}}
+}
+
+func withoutV(_ value, text string) (string, bool) { return strings.TrimPrefix(text, "v"), true }
+
+func kubernetesVersion() kind[string] {
+	return release(`^v?`+number+`\.`+number+`\.`+number+`$`, "write all three numbers, as in 1.35.6")
+}
+
+func componentVersion() kind[string] {
+	return release(`^(v?`+number+`\.`+number+`\.`+number+`|`+Distro+`)$`, "write all three numbers, as in 1.4.3, or "+Distro)
+}
+
+func seriesName() kind[string] {
+	name := refine(word(`^v?1\.`+number+`$`, "a Kubernetes series", `write its two numbers, as in "1.35"`, fold), withoutV)
+	return refine(name, func(v value, name string) (string, bool) {
+		if compareVersions(name, oldestSeries) < 0 {
+			v.fail("Kubernetes "+name+" is too old", "nodekiln builds "+oldestSeries+" and later")
+		}
+		return name, true
+	})
+}
+
+// compareVersions takes versions or series that the parser has accepted.
+func compareVersions(a, b string) int { return semver.MustParse(a).Compare(semver.MustParse(b)) }
+
+// seriesOf turns 1.35.6 into 1.35.
+func seriesOf(version string) string { return version[:strings.LastIndexByte(version, '.')] }
+
+func date() kind[time.Time] {
+	k := refine(line(), func(v value, text string) (time.Time, bool) {
+		day, err := time.Parse(time.DateOnly, text)
+		return day, err == nil || v.fail(quote(text)+" is not a date", "write year-month-day, as in 2027-02-28")
+	})
+	k.schema = jsonschema.Schema{Type: "string", Format: "date"}
+	return k
+}
+
+func boolean() kind[bool] {
+	k := refine(enum("true", "false", "yes", "no"), func(_ value, text string) (bool, bool) {
+		return text == "true" || text == "yes", true
+	})
+	k.schema = jsonschema.Schema{Type: "boolean"}
+	return k
+}
