@@ -1,0 +1,83 @@
+// Package lab is a stand-in for the world on loopback: a mirror of upstream's
+// downloads and container images, a snapshot of the OS archive, and an OpenStack.
+//
+// Only Assemble and Snapshot download anything. See docs/lab.md.
+package lab
+
+import (
+	"fmt"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/nodekiln/nodekiln/test/need"
+)
+
+const (
+	containerdVersion = "2.3.2"
+	runcVersion       = "1.4.1"
+	cniVersion        = "1.3.0"
+)
+
+// Catalog is a versions.yaml that asks for exactly what the mirror holds.
+const Catalog = `# The releases that the lab's mirror holds.
+schema: 1
+defaults:
+  os: debian-13
+  containerd: ` + containerdVersion + `
+  runc: ` + runcVersion + `
+  cni: ` + cniVersion + `
+series:
+  "1.33":
+    versions: [1.33.4]
+  "1.34":
+    versions: [1.34.3]
+`
+
+// release is a version of Kubernetes and the versions that go with it.
+type release struct{ kubernetes, crictl, etcd, coredns, pause string }
+
+// contents lists the parts that the mirror serves, in the order to build them.
+func contents() []part {
+	parts := []part{containerdRelease(), runcRelease(), cniRelease(), pauseImage("3.9"), extraImages()}
+	for _, r := range []release{
+		{kubernetes: "1.34.3", crictl: "1.34.0", etcd: "3.6.5", coredns: "1.12.1", pause: "3.10.1"},
+		{kubernetes: "1.33.4", crictl: "1.33.0", etcd: "3.5.21", coredns: "1.12.0", pause: "3.10"},
+	} {
+		images := []part{corednsImage(r.coredns), etcdImage(r.etcd), pauseImage(r.pause), kubernetesImages(r.kubernetes)}
+		parts = append(parts, images...)
+		parts = append(parts, crictlRelease(r.crictl), kubernetesRelease(r.kubernetes, images))
+	}
+	return parts
+}
+
+// Cache is the folder that keeps what the lab has assembled and recorded.
+type Cache string
+
+// DefaultCache returns $NODEKILN_LAB_CACHE, or nodekiln-lab in the user's cache folder.
+func DefaultCache() (Cache, error) {
+	dir := os.Getenv("NODEKILN_LAB_CACHE")
+	if dir == "" {
+		parent, err := os.UserCacheDir()
+		if err != nil {
+			return "", fmt.Errorf("%w; set NODEKILN_LAB_CACHE to a folder", err)
+		}
+		dir = filepath.Join(parent, "nodekiln-lab")
+	}
+	dir, err := filepath.Abs(dir)
+	return Cache(dir), err
+}
+
+// StartMirror serves the assembled mirror and the OS snapshot until the test
+// ends. Its URL is the value for both NODEKILN_MIRROR and NODEKILN_OS_ARCHIVE.
+func StartMirror(t testing.TB) (url string) {
+	t.Helper()
+	cache, err := DefaultCache()
+	need.Met(t, err)
+	handler, err := cache.Mirror()
+	need.Met(t, err)
+	server := httptest.NewServer(handler)
+	t.Cleanup(server.Close)
+	return server.URL
+}
