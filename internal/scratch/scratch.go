@@ -74,7 +74,7 @@ func sweep(parent string) {
 	}
 }
 
-// Lock takes the lock file at path, waiting at most patience for another process to let go.
+// Lock locks the file or folder at path, waiting at most patience for another process to let go.
 func Lock(ctx context.Context, path string, patience time.Duration) (unlock func(), err error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return nil, err
@@ -83,6 +83,9 @@ func Lock(ctx context.Context, path string, patience time.Duration) (unlock func
 		fmt.Errorf("another nodekiln has held %s for over %s; wait for it or stop it", path, patience))
 	defer cancel()
 	lock := flock.New(path)
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		lock = open(path).lock
+	}
 	if _, err := lock.TryLockContext(ctx, 50*time.Millisecond); err != nil {
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)

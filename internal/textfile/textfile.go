@@ -16,6 +16,19 @@ import (
 
 // Read returns a file of at most limit bytes as Decode leaves it. Errors name the file.
 func Read(path string, limit int64) ([]byte, error) {
+	raw, err := ReadRaw(path, limit)
+	if err != nil {
+		return nil, err
+	}
+	text, err := Decode(raw)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return text, nil
+}
+
+// ReadRaw is Read without the decoding, for a file that may be binary.
+func ReadRaw(path string, limit int64) ([]byte, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -28,11 +41,7 @@ func Read(path string, limit int64) ([]byte, error) {
 	if int64(len(raw)) > limit {
 		return nil, fmt.Errorf("%s: larger than the limit of %d KiB; is this the right file?", path, limit>>10)
 	}
-	text, err := Decode(raw)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", path, err)
-	}
-	return text, nil
+	return raw, nil
 }
 
 // Decode turns UTF-8, UTF-16 or UTF-32 with any line ends into UTF-8 with LF and no BOM.

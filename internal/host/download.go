@@ -1,0 +1,48 @@
+package host
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// Ask runs a downloaded program for a quick answer, with an empty environment.
+// The download is not executable, so it runs as a passing copy at the absolute path as.
+func Ask(ctx context.Context, download, as string, args ...string) ([]byte, error) {
+	// A child forked while the copy is open would keep it busy, and it could not be run.
+	syscall.ForkLock.RLock()
+	err := Copy(download, as, 0o700)
+	syscall.ForkLock.RUnlock()
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(as)
+	const patience = 2 * time.Minute
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer in %s", patience))
+	defer cancel()
+	cmd := Command(ctx, as, args...)
+	cmd.Dir, cmd.Env = filepath.Dir(as), []string{}
+	return Output(ctx, cmd)
+}
+
+// Copy copies a file to a path where there is none yet.
+func Copy(from, to string, mode os.FileMode) error {
+	in, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	out, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	if err != nil {
+		return err
+	}
+	defer out.Close()
+	if _, err := io.Copy(out, in); err != nil {
+		return err
+	}
+	return out.Close()
+}
