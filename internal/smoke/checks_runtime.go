@@ -1,0 +1,158 @@
+package smoke
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+)
+
+func (c *cluster) checkVersions(ctx context.Context) (string, error) {
+	var seen []string
+	for _, program := range []struct{ name, args string }{
+		{"kubelet", "--version"}, {"kubeadm", "version -o short"}, {"containerd", "--version"}, {"runc", "--version"},
+	} {
+		out, err := c.node.Run(ctx, program.name+" "+program.args)
+		if err != nil {
+			return "", fmt.Errorf("%s does not run: %w", program.name, err)
+		}
+		version, err := judgeVersion(c.img, program.name, out)
+		if err != nil {
+			return "", err
+		}
+		seen = append(seen, program.name+" "+version)
+	}
+	return strings.Join(seen, ", "), nil
+}
+
+var releaseNumber = regexp.MustCompile(`\d+\.\d+\.\d+([-~](alpha|beta|rc)\.?\d+)?`)
+
+// release finds upstream's version in a program's output or a package's version.
+func release(text string) string {
+	return strings.NewReplacer("~", "-", "alpha.", "alpha", "beta.", "beta", "rc.", "rc").Replace(releaseNumber.FindString(text))
+}
+
+func judgeVersion(img artifact.Image, program, output string) (string, error) {
+	found := release(output)
+	if found == "" {
+		return "", fmt.Errorf("%s states no version: %q", program, output)
+	}
+	var wanted []string
+	if strings.HasPrefix(program, "kube") {
+		wanted = append(wanted, img.Kubernetes)
+	}
+	for _, component := range img.Inputs.Components {
+		if component.Name == program {
+			wanted = append(wanted, component.Version)
+		}
+	}
+	for _, want := range wanted {
+		if release(want) != found {
+			return "", fmt.Errorf("the catalog says %s %s, but the image has %s", program, want, found)
+		}
+	}
+	if len(wanted) == 0 {
+		return found + " (no version on record)", nil
+	}
+	return found, nil
+}
+
+func (c *cluster) checkImages(ctx context.Context) (string, error) {
+	return poll(ctx, func() (string, error) {
+		list, err := c.node.Run(ctx, "ctr -n k8s.io images list -q")
+		if err != nil {
+			return "", err
+		}
+		if missing := missingImages(c.img.Inputs.Images, strings.Fields(list)); len(missing) > 0 {
+			return "", hopeless{blame(fmt.Errorf("containerd does not have %s", strings.Join(missing, ", ")), causePull)}
+		}
+		return fmt.Sprintf("containerd has all %d pre-pulled images", len(c.img.Inputs.Images)), nil
+	})
+}
+
+var tagBeforeDigest = regexp.MustCompile(`:[\w.-]+@`)
+
+func missingImages(wanted []artifact.ContainerImage, known []string) (missing []string) {
+	for _, image := range wanted {
+		// The runtime looks NAME:TAG@DIGEST up as NAME@DIGEST.
+		if !slices.Contains(known, image.Ref) && !slices.Contains(known, tagBeforeDigest.ReplaceAllString(image.Ref, "@")) {
+			missing = append(missing, image.Ref)
+		}
+	}
+	return missing
+}
+
+// bootstrapScript waits inside the guest, which costs it far less than being polled.
+const bootstrapScript = `
+for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20; do
+  [ -e ` + finishedFile + ` ] || [ -e /run/cloud-init/result.json ] && break
+  sleep 1
+done
+if [ -e ` + successFile + ` ]; then echo succeeded
+elif [ -e ` + finishedFile + ` ] || [ -e /run/cloud-init/result.json ]; then echo failed; tail -n 60 ` + cloudInitOutput + `
+else echo running; journalctl -q -b -n 100 -o cat -u containerd -u kubelet
+fi`
+
+func (c *cluster) checkBootstrap(ctx context.Context) (string, error) {
+	return poll(ctx, func() (string, error) {
+		out, err := c.node.Run(ctx, bootstrapScript)
+		if err != nil {
+			return "", hopeless{err}
+		}
+		return judgeBootstrap(out)
+	})
+}
+
+var (
+	// containerd 1.7 logs no PullImage for the sandbox image.
+	pull         = regexp.MustCompile(`(?m)^.*(PullImage \\*"|failed to get sandbox image).*`)
+	crashLoop    = regexp.MustCompile(`back-off \d+m\d+s restarting failed container=(\S+)`)
+	kubeadmError = regexp.MustCompile(`(?m)^(\s*\[ERROR |error\b|.*: not found$).*`)
+)
+
+// judgeBootstrap takes bootstrapScript's output: a state and then a log.
+func judgeBootstrap(out string) (string, error) {
+	state, log, _ := strings.Cut(out, "\n")
+	switch state {
+	case "succeeded":
+		return "kubeadm init succeeded and " + successFile + " exists", nil
+	case "failed":
+		lines := kubeadmError.FindAllString(log, 5)
+		if lines == nil {
+			lines = strings.Split(strings.TrimSpace(log), "\n")
+			lines = lines[max(0, len(lines)-5):]
+		}
+		return "", hopeless{fmt.Errorf("the user data ended without %s:\n%s", successFile, strings.Join(lines, "\n"))}
+	}
+	// kubeadm would wait out its own long timeout for these.
+	if err := judgePulls(log); err != nil {
+		return "", hopeless{err}
+	}
+	if found := crashLoop.FindStringSubmatch(log); found != nil {
+		return "", hopeless{blame(fmt.Errorf("%s keeps crashing", found[1]), found[1]+" cannot run on this node; its output is in pods.log")}
+	}
+	return "", errors.New("kubeadm init has not finished")
+}
+
+func (c *cluster) checkNothingPulled(ctx context.Context) (string, error) {
+	journal, err := c.node.Run(ctx, "journalctl -q -b -o cat -u containerd")
+	if err != nil {
+		return "", err
+	}
+	if !strings.Contains(journal, "RunPodSandbox") {
+		return "", blame(errors.New("containerd's journal shows no pod, so it would show no pull either"),
+			"containerd does not log to the journal at level info")
+	}
+	return "containerd tried to pull no image", judgePulls(journal)
+}
+
+func judgePulls(journal string) error {
+	if line := pull.FindString(journal); line != "" {
+		return blame(fmt.Errorf("containerd tried to pull an image: %.400s", line), causePull)
+	}
+	return nil
+}

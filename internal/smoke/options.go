@@ -1,0 +1,62 @@
+package smoke
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/vm"
+)
+
+// DefaultTimeout leaves room for emulation on a busy host.
+const DefaultTimeout = 20 * time.Minute
+
+// Options say how to run the test. Only Cache must be set.
+type Options struct {
+	Cache    string        // holds the work folder
+	Accel    string        // auto (the default), kvm or tcg
+	Firmware string        // bios (the default) or uefi
+	DiskBus  string        // scsi (the default) or virtio
+	Timeout  time.Duration // for the whole test; 0 means DefaultTimeout
+}
+
+// Validate reports every value that is not allowed.
+func (o Options) Validate() error {
+	o = o.withDefaults()
+	err := errors.Join(
+		oneOf("accelerator", o.Accel, vm.Auto, vm.KVM, vm.TCG),
+		oneOf("firmware", o.Firmware, vm.BIOS, vm.UEFI),
+		oneOf("disk bus", o.DiskBus, vm.SCSI, vm.Virtio))
+	if o.Timeout < 0 {
+		return errors.Join(err, fmt.Errorf("the timeout %s is negative; use one such as 20m", o.Timeout))
+	}
+	return err
+}
+
+func oneOf(what, value string, allowed ...string) error {
+	if slices.Contains(allowed, value) {
+		return nil
+	}
+	return fmt.Errorf("unknown %s %q; use one of: %s", what, value, strings.Join(allowed, ", "))
+}
+
+func (o Options) withDefaults() Options {
+	o.Accel = cmp.Or(strings.ToLower(o.Accel), vm.Auto)
+	o.Firmware = cmp.Or(strings.ToLower(o.Firmware), vm.BIOS)
+	o.DiskBus = cmp.Or(strings.ToLower(o.DiskBus), vm.SCSI)
+	o.Timeout = cmp.Or(o.Timeout, DefaultTimeout)
+	return o
+}
+
+// Preflight names what this host lacks to run the test, and how to get it.
+func Preflight(o Options) error {
+	if err := o.Validate(); err != nil {
+		return err
+	}
+	o = o.withDefaults()
+	_, err := vm.Accelerators(o.Accel)
+	return errors.Join(vm.Require(o.Firmware), err)
+}

@@ -1,0 +1,34 @@
+# Tries the Service by address and then by name, and logs each attempt as "STEP ok|failed: DETAIL".
+apiVersion: v1
+kind: Pod
+metadata:
+  name: client
+spec:
+  containers:
+    - name: client
+      command:
+        - /usr/bin/perl
+        - -MIO::Socket::INET
+        - -e
+        - |
+          $| = 1;
+          my ($address, $name) = ("10.96.0.80", "server.default.svc.cluster.local");
+          sub insist {
+            my ($step, $try) = @_;
+            my $detail;
+            until ($detail = eval { $try->() }) { print "$step failed: $@"; sleep 2 }
+            print "$step ok: $detail\n";
+          }
+          insist service => sub {
+            my $peer = IO::Socket::INET->new(PeerAddr => $address, PeerPort => 80, Timeout => 3) or die "$address:80: $!\n";
+            <$peer> eq "hello from server\n" or die "$address:80 gave a wrong answer\n";
+            "$address:80 answers from another pod";
+          };
+          insist dns => sub {
+            my $found = inet_ntoa(scalar gethostbyname("$name.") // die "$name does not resolve\n");
+            $found eq $address or die "$name is $found, not $address\n";
+            "$name is $found";
+          };
+      env:
+        - {name: RES_OPTIONS, value: "timeout:3 attempts:1"}
+      <% template "host-programs" . %>
