@@ -1,0 +1,145 @@
+package ext4
+
+import (
+	"archive/tar"
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	iofs "io/fs"
+	"os"
+	"strings"
+)
+
+// maxReadFile keeps ReadFile's memory in bounds. Walk streams files of any size.
+const maxReadFile = 256 << 20
+
+// ReadFile returns a regular file's content, following symbolic links.
+func (fs FS) ReadFile(ctx context.Context, path string) ([]byte, error) {
+	t, err := openTree(fs.Path, os.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	defer t.file.Close()
+	data, err := t.readFile(ctx, path)
+	if err != nil {
+		return nil, fmt.Errorf("read %q in the image: %w", path, err)
+	}
+	return data, nil
+}
+
+func (t *tree) readFile(ctx context.Context, path string) ([]byte, error) {
+	n, err := t.resolve(path, nil)
+	switch {
+	case absent(err):
+		return nil, iofs.ErrNotExist
+	case err != nil:
+		return nil, err
+	case !n.is(typeRegular):
+		return nil, errors.New("it is not a regular file")
+	case n.size > maxReadFile:
+		return nil, fmt.Errorf("it is larger than %d MiB", maxReadFile>>20)
+	}
+	content, err := n.stored.open()
+	if err != nil {
+		return nil, err
+	}
+	data := make([]byte, n.size)
+	_, err = io.ReadFull(contextReader{ctx, content}, data)
+	return data, err
+}
+
+// Export writes what Walk visits as a PAX tar archive.
+func (fs FS) Export(ctx context.Context, w io.Writer) error {
+	buffered := bufio.NewWriterSize(w, copyBufferSize)
+	archive, buffer := tar.NewWriter(buffered), make([]byte, copyBufferSize)
+	err := fs.Walk(ctx, func(h *tar.Header, content io.Reader) error {
+		if err := archive.WriteHeader(h); err != nil {
+			return fmt.Errorf("export %q: %w", h.Name, err)
+		}
+		_, err := io.CopyBuffer(archive, content, buffer)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if err := archive.Close(); err != nil {
+		return err
+	}
+	return buffered.Flush()
+}
+
+// Walk visits everything in an ext2, ext3 or ext4 file system but lost+found
+// and sockets: each directory, then its entries in byte order. Names are like
+// "./", "./etc/" and "./etc/passwd". A file's later names are hard links to its
+// first. Content is empty for all but regular files, and is valid until visit returns.
+func (fs FS) Walk(ctx context.Context, visit func(h *tar.Header, content io.Reader) error) error {
+	t, err := openTree(fs.Path, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer t.file.Close()
+	firstName := map[*node]string{}
+	var walk func(n *node, path string) error
+	walk = func(n *node, path string) error {
+		if n.is(typeSocket) || path == "./lost+found" {
+			return nil
+		}
+		h, content, err := t.entry(n, path, firstName)
+		if err != nil {
+			return fmt.Errorf("read %.300q in the image: %w", path, err)
+		}
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		if err := visit(h, contextReader{ctx, content}); err != nil {
+			return err
+		}
+		for _, name := range sortedNames(n.children) {
+			if err := walk(n.children[name], path+"/"+name); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return walk(t.root, ".")
+}
+
+// entry describes a node under one of its names, and lists it if it is a directory.
+func (t *tree) entry(n *node, path string, firstName map[*node]string) (*tar.Header, io.Reader, error) {
+	if len(path) > len("./")+maxPath {
+		return nil, nil, fmt.Errorf("the path is longer than %d bytes", maxPath)
+	}
+	h, err := n.header(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	var content io.Reader = strings.NewReader("")
+	if first, ok := firstName[n]; ok {
+		h.Typeflag, h.Linkname, h.Size, h.PAXRecords = tar.TypeLink, first, 0, nil
+		return h, content, nil
+	}
+	if n.is(typeDir) {
+		return h, content, t.list(n)
+	}
+	if n.links > 1 {
+		firstName[n] = path
+	}
+	if n.is(typeRegular) {
+		content, err = n.stored.open()
+	}
+	return h, content, err
+}
+
+type contextReader struct {
+	ctx context.Context
+	io.Reader
+}
+
+func (r contextReader) Read(p []byte) (int, error) {
+	if err := context.Cause(r.ctx); err != nil {
+		return 0, err
+	}
+	return r.Reader.Read(p)
+}
