@@ -73,13 +73,13 @@ func containerdPrograms() part {
 	}.part("containerd-" + containerdVersion)
 }
 
-func crictlProgram(version string) part {
+func crictlProgram() part {
 	const module = "sigs.k8s.io/cri-tools"
 	return goBuild{
-		module:   module + "@v" + version,
+		module:   module + "@v" + crictlVersion,
 		programs: map[string]string{"crictl": module + "/cmd/crictl"},
-		set:      module + "/pkg/version.Version=v" + version,
-	}.part("crictl-" + version)
+		set:      module + "/pkg/version.Version=v" + crictlVersion,
+	}.part("crictl-" + crictlVersion)
 }
 
 func etcdProgram(version string) part {

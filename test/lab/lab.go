@@ -18,6 +18,7 @@ const (
 	containerdVersion = "2.3.2"
 	runcVersion       = "1.4.1"
 	cniVersion        = "1.3.0"
+	crictlVersion     = "1.34.0"
 )
 
 // Catalog is a versions.yaml that asks for exactly what the mirror holds.
@@ -31,6 +32,7 @@ defaults:
 series:
   "1.33":
     versions: [1.33.4]
+    crictl: ` + crictlVersion + ` # the lab has no 1.33.0
   "1.34":
     versions: [1.34.3]
 `

@@ -80,8 +80,12 @@ func cniRelease() part {
 	return releaseOf(cniPrograms(), tarball(cniPath, "./", ".sha256", digestAndName))
 }
 
+// crictlRelease puts the lab's one crictl at the URL of the given version, so
+// that a catalog which leaves crictl to its default works for either series.
 func crictlRelease(version string) part {
-	return releaseOf(crictlProgram(version), tarball(crictlPath(version), "", ".sha256", bareDigest))
+	p := releaseOf(crictlProgram(), tarball(crictlPath(version), "", ".sha256", bareDigest))
+	p.name = "crictl-" + version + "-release"
+	return p
 }
 
 func runcRelease() part {
