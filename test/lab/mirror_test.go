@@ -147,7 +147,7 @@ func TestMirrorAnswers(t *testing.T) {
 		{"GET", "/example.org", "", 404, "not in"},
 		{"GET", "/../outside", "", 404, "not in"},
 		{"GET", "/debian/dists/trixie/InRelease", "", 404, "not in"},
-		{"PUT", "/example.org/file", "", 405, "read-only"},
+		{"PUT", "/example.org/file", "", 405, "the lab's mirror is read-only"},
 		{"GET", "/v2/", "", 200, "{}"},
 		{"GET", "/v2/team/app/manifests/1?ns=docker.io", "", 200, `{"schemaVersion":2`},
 		{"GET", "/v2/team/app/manifests/1?ns=quay.io", "", 404, `{"errors":[{"code":"MANIFEST_UNKNOWN"`},
