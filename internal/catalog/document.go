@@ -2,9 +2,11 @@ package catalog
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"io"
 	"regexp"
+	"sort"
 	"strconv"
 	"strings"
 
@@ -99,9 +101,27 @@ func explainSyntax(text string, err error, r *report) {
 			r.add(i+1, "no anchor is called "+quote(anchor[1]), "define it with & above this line, or quote a value that starts with *")
 		}
 	}
-	if len(r.problems) == before {
-		r.add(max(at, 1), "not valid YAML: "+message, "check the indentation, brackets and quotes from this line on")
+	if len(r.problems) > before {
+		return
 	}
+	// For a wrong indentation, the library gives the line where the enclosing block starts.
+	if message == "did not find expected key" || message == "did not find expected '-' indicator" {
+		at = cmp.Or(firstLineWith(err, text), at)
+	}
+	r.add(max(at, 1), "not valid YAML: "+message, "check the indentation, brackets and quotes from this line on")
+}
+
+// firstLineWith finds how many lines of text it takes to cause err, or returns zero.
+func firstLineWith(err error, text string) int {
+	lines := strings.SplitAfter(text, "\n")
+	i := sort.Search(len(lines), func(i int) bool {
+		got := yaml.Unmarshal([]byte(strings.Join(lines[:i+1], "")), new(yaml.Node))
+		return got != nil && got.Error() == err.Error()
+	})
+	if i == len(lines) {
+		return 0
+	}
+	return i + 1
 }
 
 func isNull(node *yaml.Node) bool { return node.Kind == yaml.ScalarNode && node.ShortTag() == "!!null" }

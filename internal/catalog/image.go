@@ -2,7 +2,7 @@ package catalog
 
 import "time"
 
-// Distro, in place of a component's version, asks for the distribution's package.
+// Distro in place of a component's version asks for the distribution's package.
 const Distro = "distro"
 
 // DefaultVariant is the variant that changes nothing and is left out of names.

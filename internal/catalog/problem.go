@@ -92,7 +92,8 @@ func oneOf(choices []string) string {
 
 // nearest finds the choice that word is most likely a slip for.
 func nearest(word string, choices []string) (string, bool) {
-	if len(word) > maxName {
+	const mostChoices = 50 // bounds the time that a file full of slips can take
+	if len(word) > maxName || len(choices) > mostChoices {
 		return "", false
 	}
 	best, least := "", max(2, len(word)/3+1)+1

@@ -93,7 +93,7 @@ func variantsOf(listed []placed[string], defined map[string]placed[layer]) []str
 	known := append([]string{DefaultVariant}, slices.Sorted(maps.Keys(defined))...)
 	for _, variant := range listed {
 		if !slices.Contains(known, variant.is) {
-			variant.at.fail("unknown variant "+quote(variant.is), "define it under the top-level variants, or "+suggest(variant.is, known))
+			variant.at.fail("unknown variant "+quote(variant.is)+", not defined under the top-level variants", suggest(variant.is, known))
 		}
 	}
 	return slices.SortedFunc(slices.Values(distinct(listed)), compareVariants)

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"flag"
+	"fmt"
 	"os"
 	"regexp"
 	"testing"
@@ -11,6 +12,8 @@ import (
 	"github.com/google/jsonschema-go/jsonschema"
 	"gopkg.in/yaml.v3"
 )
+
+const manual = "../../docs/catalog.md"
 
 var update = flag.Bool("update", false, "rewrite versions.schema.json")
 
@@ -58,6 +61,13 @@ func TestSamplesSuitParserAndSchema(t *testing.T) {
 		"starter":             Starter(),
 		"starter with extras": regexp.MustCompile(`(?m)^( *)# ( *[a-z0-9_]+:( [\[{].*)?)$`).ReplaceAll(Starter(), []byte("$1$2")),
 		"repository":          read(t, "../../versions.yaml"),
+		"full":                read(t, "testdata/full.yaml"),
+	}
+	for i, block := range regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllSubmatch(read(t, manual), -1) {
+		if !bytes.Contains(block[1], []byte("schema: 1")) {
+			block[1] = append([]byte(minimal), block[1]...)
+		}
+		samples[fmt.Sprint("example ", i+1, " of the manual")] = block[1]
 	}
 	if bytes.Equal(samples["starter"], samples["starter with extras"]) {
 		t.Error("the starter has no commented examples")
@@ -68,6 +78,29 @@ func TestSamplesSuitParserAndSchema(t *testing.T) {
 		}
 		if err := validate(t, text); err != nil {
 			t.Errorf("%s: %v", name, err)
+		}
+	}
+}
+
+func TestSchemaRefusesMistakes(t *testing.T) {
+	for _, text := range []string{
+		"schema: 1", minimal + "extra: 1", minimal + "    variant: a", withDefaults("os: ubuntu-jammy"), withDefaults("runc: 1.4.x"),
+		withDefaults("files: [{content: a}]"), withDefaults("images: {v9: 'a:1'}"), minimal + "variants: {a: {pakages: jq}}",
+	} {
+		if validate(t, []byte(text)) == nil {
+			t.Errorf("the schema accepts:\n%s", text)
+		}
+	}
+}
+
+func TestStarterMatchesTheRepository(t *testing.T) {
+	equal(t, mustParse(t, string(Starter())).Images(), mustParse(t, string(read(t, "../../versions.yaml"))).Images())
+}
+
+func TestEverySettingIsDocumentedAndSampled(t *testing.T) {
+	for _, f := range settings() {
+		if !bytes.Contains(read(t, manual), []byte("| `"+f.name+"` |")) || !bytes.Contains(read(t, "testdata/full.yaml"), []byte(f.name+":")) {
+			t.Errorf("%s is missing from the manual's tables or from testdata/full.yaml", f.name)
 		}
 	}
 }
