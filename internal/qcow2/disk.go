@@ -1,0 +1,157 @@
+// Package qcow2 writes compressed qcow2 images on all cores, and reads its own back.
+// An image depends only on the disk's bytes and the compression.
+package qcow2
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	clusterBits = 16
+	clusterSize = 1 << clusterBits
+	sectorSize  = 512
+	maxDiskSize = 64 << 40
+
+	// batchSize is the work that a core takes at a time.
+	batchSize = 16 * clusterSize
+)
+
+// Part is a file, usually sparse, at an offset that is a multiple of 64 KiB.
+type Part struct {
+	Offset int64
+	Path   string
+}
+
+// Disk is zeros but for its parts.
+type Disk struct {
+	Size  int64
+	Parts []Part
+}
+
+// Allocated is the number of bytes that Write has to read, which its Progress calls add up to.
+func (d Disk) Allocated() (int64, error) {
+	s, err := d.open()
+	if err != nil {
+		return 0, err
+	}
+	defer s.close()
+	var total int64
+	for _, span := range s.spans {
+		total += span.end - span.start
+	}
+	return total, nil
+}
+
+// source is an open Disk.
+type source struct {
+	files []*os.File
+	spans []span // in order; the rest of the disk is zeros
+}
+
+// span is whole clusters of the disk, from a file whose first byte is at base.
+type span struct {
+	file             *os.File
+	base, start, end int64
+}
+
+func (d Disk) open() (*source, error) {
+	if d.Size <= 0 || d.Size > maxDiskSize || d.Size%sectorSize != 0 {
+		return nil, fmt.Errorf("disk size %d is not a multiple of %d up to %d TiB", d.Size, sectorSize, maxDiskSize>>40)
+	}
+	s := &source{}
+	var free int64 // where the last part ended
+	for _, p := range slices.SortedFunc(slices.Values(d.Parts), func(a, b Part) int { return cmp.Compare(a.Offset, b.Offset) }) {
+		size, err := s.add(p)
+		switch {
+		case err != nil:
+		case p.Offset < 0 || p.Offset%clusterSize != 0:
+			err = errors.New("that is not a multiple of 64 KiB")
+		case p.Offset < free:
+			err = errors.New("it overlaps the part before it")
+		case size > d.Size-p.Offset:
+			err = errors.New("it runs past the end of the disk")
+		}
+		if err != nil {
+			s.close()
+			return nil, fmt.Errorf("disk part %s at %d: %w", p.Path, p.Offset, err)
+		}
+		free = p.Offset + size
+	}
+	return s, nil
+}
+
+// add opens a part and finds its data.
+func (s *source) add(p Part) (size int64, err error) {
+	file, err := os.Open(p.Path)
+	if err != nil {
+		return 0, err
+	}
+	s.files = append(s.files, file)
+	info, err := file.Stat()
+	if err != nil {
+		return 0, err
+	}
+	if !info.Mode().IsRegular() {
+		return 0, errors.New("it is not a regular file")
+	}
+	for at := int64(0); at < info.Size(); {
+		start, err := file.Seek(at, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			break
+		}
+		var end int64
+		if err == nil {
+			end, err = file.Seek(start, unix.SEEK_HOLE)
+		}
+		if err != nil || end <= at { // this file system does not tell
+			start, end = at, info.Size()
+		}
+		at = roundUp(end, clusterSize)
+		s.spans = append(s.spans, span{file, p.Offset, p.Offset + start&^(clusterSize-1), p.Offset + at})
+	}
+	return info.Size(), nil
+}
+
+func (s *source) close() {
+	for _, file := range s.files {
+		file.Close()
+	}
+}
+
+// batches yields the spans in pieces of at most batchSize.
+func (s *source) batches(yield func(span) bool) {
+	for _, whole := range s.spans {
+		for at := whole.start; at < whole.end; at += batchSize {
+			if !yield(span{whole.file, whole.base, at, min(at+batchSize, whole.end)}) {
+				return
+			}
+		}
+	}
+}
+
+// read returns a batch's bytes in buffer, with zeros past the end of its file.
+func (s span) read(buffer []byte) ([]byte, error) {
+	data := buffer[:s.end-s.start]
+	n, err := s.file.ReadAt(data, s.start-s.base)
+	if errors.Is(err, io.EOF) && len(data)-n < clusterSize {
+		err = nil
+	}
+	clear(data[n:])
+	if err != nil {
+		return nil, fmt.Errorf("read %s: %w", s.file.Name(), err)
+	}
+	return data, nil
+}
+
+func isZero(b []byte) bool { return len(b) == 0 || b[0] == 0 && bytes.Equal(b[1:], b[:len(b)-1]) }
+
+func divideUp(n, by int64) int64 { return (n + by - 1) / by }
+func roundUp(n, to int64) int64  { return divideUp(n, to) * to }
