@@ -1,0 +1,141 @@
+// Package fetch brings files and container images into a cache, by digest,
+// from upstream, a mirror or a folder.
+package fetch
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"golang.org/x/net/http/httpproxy"
+
+	"github.com/nodekiln/nodekiln/internal/apt"
+	"github.com/nodekiln/nodekiln/internal/textfile"
+)
+
+// Config says where downloads come from and where they go.
+type Config struct {
+	Cache string
+	// Mirror stands in for the upstream hosts: a URL, or a folder that holds everything.
+	Mirror string
+	// CAFile holds certificates to trust beside the system's.
+	CAFile string
+	// OSArchives are each NAME=URL, or a URL or folder with a subfolder for each archive.
+	OSArchives []string
+	// Snapshot, in the same form, is tried for a locked package that has left its archive.
+	Snapshot  []string
+	UserAgent string
+
+	// Backoff is the pause before the first retry, which then doubles. Zero means a second.
+	Backoff time.Duration
+	// Stall is how long a server may send nothing. Zero means a minute.
+	Stall time.Duration
+}
+
+// Client downloads. It is safe for concurrent use, also beside other processes.
+type Client struct {
+	config    Config
+	mirror    *url.URL // nil: none
+	archives  []archiveLocation
+	snapshots []archiveLocation
+	ca        []byte
+	transport *http.Transport
+
+	hostOnce sync.Once
+	host     apt.Host
+
+	logins   sync.Map // repository name to *login
+	verified sync.Map // SHA-256 to the fs.FileInfo of the cache entry when it was hashed
+}
+
+// New checks the settings. It contacts nothing and writes nothing.
+func New(config Config) (c *Client, err error) {
+	if config.Cache == "" {
+		return nil, errors.New("no cache folder; give one with --cache")
+	}
+	if config.Cache, err = filepath.Abs(config.Cache); err != nil {
+		return nil, err
+	}
+	config.Backoff = cmp.Or(config.Backoff, time.Second)
+	config.Stall = cmp.Or(config.Stall, time.Minute)
+	config.UserAgent = cmp.Or(config.UserAgent, "nodekiln")
+	c = &Client{config: config}
+	if config.Mirror != "" {
+		if c.mirror, err = parseRoot(config.Mirror); err != nil {
+			return nil, fmt.Errorf("--mirror: %w", err)
+		}
+	}
+	if c.archives, err = parseArchives(config.OSArchives); err != nil {
+		return nil, fmt.Errorf("--os-archive: %w", err)
+	}
+	if c.snapshots, err = parseArchives(config.Snapshot); err != nil {
+		return nil, fmt.Errorf("--os-snapshot: %w", err)
+	}
+	roots, err := c.loadAuthorities()
+	if err != nil {
+		return nil, fmt.Errorf("--ca-file: %w", err)
+	}
+	c.transport = &http.Transport{
+		Proxy:               proxyChooser(),
+		TLSClientConfig:     &tls.Config{RootCAs: roots, MinVersion: tls.VersionTLS12},
+		DisableCompression:  true, // a .tar.gz labelled as gzip-encoded would arrive unpacked
+		MaxIdleConnsPerHost: 16,
+		IdleConnTimeout:     30 * time.Second,
+	}
+	return c, nil
+}
+
+// loadAuthorities returns nil for the system's own pool.
+func (c *Client) loadAuthorities() (roots *x509.CertPool, err error) {
+	if c.config.CAFile == "" {
+		return nil, nil
+	}
+	const advice = "convert a DER file with `openssl x509 -inform der -in FILE`"
+	if c.ca, err = textfile.Read(c.config.CAFile, 4<<20); err != nil {
+		return nil, fmt.Errorf("%w (it must hold PEM certificates)", err)
+	}
+	if roots, err = x509.SystemCertPool(); err != nil {
+		roots = x509.NewCertPool()
+	}
+	if !roots.AppendCertsFromPEM(c.ca) {
+		return nil, fmt.Errorf("%s holds no PEM certificate; %s", c.config.CAFile, advice)
+	}
+	return roots, nil
+}
+
+// aptHostKey marks a request for an OS package, which takes the same proxy as apt did for the index.
+type aptHostKey struct{}
+
+func proxyChooser() func(*http.Request) (*url.URL, error) {
+	fromEnvironment := httpproxy.FromEnvironment().ProxyFunc()
+	return func(r *http.Request) (*url.URL, error) {
+		if h, ok := r.Context().Value(aptHostKey{}).(apt.Host); ok && !isLoopback(r.URL.Hostname()) {
+			if proxy, set := h.Proxy(r.URL); set {
+				return proxy, nil
+			}
+		}
+		return fromEnvironment(r.URL)
+	}
+}
+
+// aptHost is read only when needed, since that can take a second.
+func (c *Client) aptHost(ctx context.Context) apt.Host {
+	c.hostOnce.Do(func() { c.host = apt.ReadHost(ctx) })
+	return c.host
+}
+
+// Apt returns the settings with which apt reaches archives as this client does.
+func (c *Client) Apt(ctx context.Context, sources []apt.Source) apt.Config {
+	return apt.Config{Sources: sources, Host: c.aptHost(ctx), CA: c.ca}
+}
+
+// Offline reports whether the mirror is a folder, from which everything must come.
+func (c *Client) Offline() bool { return c.mirror != nil && c.mirror.Scheme == "file" }

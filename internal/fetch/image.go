@@ -1,0 +1,134 @@
+package fetch
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	v1 "github.com/google/go-containerregistry/pkg/v1"
+	"github.com/google/go-containerregistry/pkg/v1/types"
+)
+
+const (
+	manifestTypes = string(types.OCIImageIndex + ", " + types.DockerManifestList + ", " + types.OCIManifestSchema1 + ", " + types.DockerManifestSchema2)
+	// largestManifest also bounds an image's config. Registries accept 4 MiB.
+	largestManifest = 8 << 20
+)
+
+// Image describes the linux/amd64 part of a container image.
+// All but its layers are in the cache.
+type Image struct {
+	Target   v1.Descriptor // an index, or else the same as Manifest
+	Manifest v1.Descriptor
+	Config   v1.Descriptor
+	Layers   []v1.Descriptor
+}
+
+// document is an index or a manifest.
+type document struct {
+	MediaType types.MediaType `json:"mediaType"`
+	Manifests []v1.Descriptor `json:"manifests"`
+	Config    v1.Descriptor   `json:"config"`
+	Layers    []v1.Descriptor `json:"layers"`
+}
+
+// Image reads the image with this tag or digest. For a digest whose description
+// is in the cache, it needs no network.
+func (r Repository) Image(ctx context.Context, id string) (img Image, err error) {
+	var doc document
+	if img.Target, doc, err = r.document(ctx, id); err != nil {
+		return img, err
+	}
+	img.Manifest = img.Target
+	if doc.Manifests != nil {
+		chosen, err := forAMD64(doc.Manifests)
+		if err != nil {
+			return img, err
+		}
+		if img.Manifest, doc, err = r.document(ctx, chosen.Digest.String()); err != nil {
+			return img, err
+		}
+	}
+	img.Config, img.Layers = doc.Config, doc.Layers
+	for _, blob := range append([]v1.Descriptor{img.Config}, img.Layers...) {
+		if blob.Digest.Algorithm != "sha256" || blob.Size < 0 {
+			return img, errors.New("its manifest is not that of an OCI or Docker v2 image with SHA-256 digests")
+		}
+	}
+	config, _, err := r.read(ctx, Blobs, img.Config.Digest.String())
+	if err != nil {
+		return img, err
+	}
+	var platform v1.Platform
+	if err := json.Unmarshal(config, &platform); err != nil {
+		return img, fmt.Errorf("its config: %w", err)
+	}
+	// An index has the last word: some images built for amd64 state the builder's platform.
+	if img.Manifest.Digest == img.Target.Digest && (platform.OS != "linux" || platform.Architecture != "amd64") {
+		return img, fmt.Errorf("it is for %q, and nodes need linux/amd64", platform.String())
+	}
+	return img, nil
+}
+
+// forAMD64 prefers the manifest that runs on every amd64 CPU.
+func forAMD64(manifests []v1.Descriptor) (v1.Descriptor, error) {
+	var usable []v1.Descriptor
+	var others []string
+	for _, m := range manifests {
+		switch p := m.Platform; {
+		case p == nil:
+		case p.OS == "linux" && p.Architecture == "amd64":
+			usable = append(usable, m)
+		default:
+			others = append(others, p.String())
+		}
+	}
+	if len(usable) == 0 {
+		return v1.Descriptor{}, fmt.Errorf("it has nothing for linux/amd64, only for %q", others)
+	}
+	return slices.MinFunc(usable, func(a, b v1.Descriptor) int { return cmp.Compare(a.Platform.Variant, b.Platform.Variant) }), nil
+}
+
+func (r Repository) document(ctx context.Context, id string) (d v1.Descriptor, doc document, err error) {
+	content, sum, err := r.read(ctx, Manifests, id)
+	if err != nil {
+		return d, doc, err
+	}
+	if err := json.Unmarshal(content, &doc); err != nil {
+		return d, doc, fmt.Errorf("%s: not an image manifest: %w", r.Source(Manifests, id), err)
+	}
+	// The type comes from the content, since neither the cache nor a plain web server has a header for it.
+	implied := types.OCIManifestSchema1
+	if doc.Manifests != nil {
+		implied = types.OCIImageIndex
+	}
+	return v1.Descriptor{MediaType: cmp.Or(doc.MediaType, implied), Size: int64(len(content)), Digest: v1.Hash{Algorithm: "sha256", Hex: sum}}, doc, nil
+}
+
+// read returns a small file and its SHA-256, and leaves it in the cache.
+func (r Repository) read(ctx context.Context, kind Kind, id string) (content []byte, sum string, err error) {
+	c, source := r.client, r.Source(kind, id)
+	if !strings.Contains(id, ":") { // a tag
+		if content, err = c.Read(ctx, source, largestManifest); err != nil {
+			return nil, "", err
+		}
+		if !json.Valid(content) {
+			return nil, "", fmt.Errorf("%s: not an image manifest; is this a web page from a proxy or a mirror?", source)
+		}
+		sum, err = c.store(content)
+		return content, sum, err
+	}
+	if sum, err = c.Get(ctx, File{Digest: id, Size: largestManifest, Sources: []Source{source}}, nil); err != nil {
+		return nil, "", err
+	}
+	if info, err := os.Stat(c.Path(sum)); err == nil && info.Size() > largestManifest {
+		return nil, "", fmt.Errorf("%s: larger than the limit of %d MiB", source, largestManifest>>20)
+	}
+	content, err = os.ReadFile(c.Path(sum))
+	return content, sum, err
+}

@@ -1,0 +1,108 @@
+package lock
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// The actions of a Change.
+const (
+	Added   = "added"
+	Removed = "removed"
+	Changed = "changed"
+)
+
+// Change is one difference between two locks.
+type Change struct {
+	Action string `json:"action"`
+	Kind   string `json:"kind"` // download, base, kubeadm, image, system or package
+	Name   string `json:"name"`
+	System string `json:"system,omitempty"` // of a package
+	Old    string `json:"old,omitempty"`
+	New    string `json:"new,omitempty"`
+	// Warning is set where a name that should be permanent now stands for other bytes.
+	Warning string `json:"warning,omitempty"`
+}
+
+// String is the change on one line, without its warning.
+func (c Change) String() string {
+	text := c.Action + " " + c.Kind + " " + c.Name
+	if c.System != "" {
+		text += " in " + c.System
+	}
+	switch {
+	case c.Action == Changed:
+		text += ": " + c.Old + " -> " + c.New
+	case c.Kind == "package" || c.Kind == "system":
+		text += ": " + c.Old + c.New
+	}
+	return text
+}
+
+// Changes lists how a lock differs from the one before. Either may be nil.
+func Changes(before, after *Lock) []Change {
+	before, after = before.clone(), after.clone()
+	changes := slices.Concat(
+		compare("download", before.Downloads, after.Downloads, func(d Download) (string, string) { return d.Name + " " + d.Version, "sha256:" + d.SHA256 }),
+		compare("base", before.Bases, after.Bases, func(b baseDisk) (string, string) { return b.URL, "sha256:" + b.SHA256 }),
+		compare("image", before.Images, after.Images, func(i Image) (string, string) { return i.Ref, i.Digest }),
+	)
+	for i, c := range changes {
+		if c.Action == Changed {
+			changes[i].Warning = republished(c.Name, c.Old, c.New)
+		}
+	}
+	changes = slices.Concat(changes,
+		compare("kubeadm", before.Kubeadm, after.Kubeadm, func(l imageList) (string, string) {
+			return l.Version + " images in " + l.Repository, strings.Join(l.Images, " ")
+		}),
+		compare("system", before.Systems, after.Systems, func(s systemEntry) (string, string) {
+			return s.describe(), fmt.Sprintf("%d packages of %s", len(s.Packages), s.Date.Format("2006-01-02 15:04"))
+		}),
+	)
+	for _, system := range after.Systems {
+		if kin, ok := nearest(before.Systems, system); ok {
+			changes = append(changes, packageChanges(kin, system)...)
+		}
+	}
+	return changes
+}
+
+func packageChanges(before, after systemEntry) []Change {
+	changes := compare("package", before.Packages, after.Packages, func(p Package) (string, string) { return p.Name, p.Version })
+	for _, p := range after.Packages {
+		if old, _ := find(before.Packages, p.key()); old.Version == p.Version && old.SHA256 != p.SHA256 {
+			c := Change{Action: Changed, Kind: "package", Name: p.Name, Old: "sha256:" + old.SHA256, New: "sha256:" + p.SHA256}
+			c.Warning = republished("package "+p.Name+" "+p.Version, c.Old, c.New)
+			changes = append(changes, c)
+		}
+	}
+	for i := range changes {
+		changes[i].System = after.describe()
+	}
+	return changes
+}
+
+func republished(name, before, after string) string {
+	return fmt.Sprintf("%s was %s and is now %s; find out why before you trust it", name, before, after)
+}
+
+func compare[E entry](kind string, before, after []E, show func(E) (name, value string)) (changes []Change) {
+	for _, e := range before {
+		if _, stays := find(after, e.key()); !stays {
+			name, value := show(e)
+			changes = append(changes, Change{Action: Removed, Kind: kind, Name: name, Old: value})
+		}
+	}
+	for _, e := range after {
+		name, value := show(e)
+		old, existed := find(before, e.key())
+		if !existed {
+			changes = append(changes, Change{Action: Added, Kind: kind, Name: name, New: value})
+		} else if _, was := show(old); was != value {
+			changes = append(changes, Change{Action: Changed, Kind: kind, Name: name, Old: was, New: value})
+		}
+	}
+	return changes
+}

@@ -1,0 +1,79 @@
+package lock
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/fetch"
+	"github.com/nodekiln/nodekiln/internal/progress"
+	"github.com/nodekiln/nodekiln/internal/scratch"
+)
+
+// SaveMirror writes an image's inputs into a folder that can then serve as the mirror.
+// Files that are already right stay untouched, and each other one appears whole or not at all.
+func SaveMirror(ctx context.Context, client *fetch.Client, dir string, img catalog.Image, in Inputs) error {
+	_, items, err := fetchItems(ctx, client, img, in)
+	if err != nil {
+		return err
+	}
+	slices.SortFunc(items, func(a, b item) int { return strings.Compare(a.mirrorPath, b.mirrorPath) })
+	items = slices.CompactFunc(items, func(a, b item) bool { return a.mirrorPath == b.mirrorPath })
+	// With one writer at a time, temporary files can have fixed names, and a killed run leaves no litter for long.
+	unlock, err := scratch.Lock(ctx, filepath.Join(dir, ".lock"), time.Hour)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return progress.Step(ctx, "save to "+dir, func() error {
+		return inParallel(ctx, runtime.GOMAXPROCS(0), len(items), func(ctx context.Context, i int) error {
+			it := items[i]
+			if !filepath.IsLocal(it.mirrorPath) {
+				return fmt.Errorf("%s: the path %q leads out of the mirror", it.what, it.mirrorPath)
+			}
+			target := filepath.Join(dir, it.mirrorPath)
+			sum, err := artifact.HashFile(ctx, target)
+			if sum == it.sha256 {
+				return nil
+			}
+			if err == nil {
+				progress.Warnf(ctx, "replacing %s: its SHA-256 is %s, and the lock says %s", target, sum, it.sha256)
+			}
+			return copyAtomically(ctx, client.Path(it.sha256), target)
+		})
+	})
+}
+
+func copyAtomically(ctx context.Context, from, to string) error {
+	if err := os.MkdirAll(filepath.Dir(to), 0o755); err != nil {
+		return err
+	}
+	in, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer in.Close()
+	out, err := os.Create(to + ".partial")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(out.Name())
+	defer out.Close()
+	defer context.AfterFunc(ctx, func() { in.Close() })()
+	if _, err := io.Copy(out, in); err != nil {
+		return err
+	}
+	// The folder is often on a disk that is about to be unplugged.
+	if err := out.Sync(); err != nil {
+		return err
+	}
+	return os.Rename(out.Name(), to)
+}
