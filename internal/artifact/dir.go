@@ -26,6 +26,7 @@ const (
 	JUnitFile             = "smoke.junit.xml"
 	SBOMFile              = "sbom.cdx.json"
 	ProvenanceFile        = "provenance.json"
+	ImageAttestation      = "image.sigstore.json"
 	SmokeAttestation      = "smoke.sigstore.json"
 	SBOMAttestation       = "sbom.sigstore.json"
 	ProvenanceAttestation = "provenance.sigstore.json"

@@ -1,0 +1,154 @@
+package glance
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/internal/progress"
+)
+
+// Apply carries out a plan, and notes the outcome in the image's folder.
+// An empty plan changes nothing in the cloud, but still yields its receipt.
+func (c *Cloud) Apply(ctx context.Context, p Plan) (artifact.Receipt, error) {
+	receipt := artifact.Receipt{Cloud: c.name, ImageID: p.ImageID, SHA256: p.SHA256, State: p.State}
+	var err error
+	switch {
+	case p.Cloud != c.name || p.project != c.project:
+		err = errors.New("the plan was not made for this cloud")
+	case p.cleared == nil:
+		receipt.ImageID, err = c.publish(ctx, p)
+	case !p.cleared.Holds():
+		err = errors.New("the plan is only a preview: the image has not passed the gate")
+	default:
+		err = c.promote(ctx, p)
+	}
+	if err != nil {
+		return artifact.Receipt{}, c.blame(err)
+	}
+	if err := p.dir.RecordReceipt(context.WithoutCancel(ctx), receipt); err != nil {
+		progress.Warnf(ctx, "%s was not written, so `nodekiln plan` will lag behind: %v", artifact.ReceiptsFile, err)
+	}
+	return receipt, nil
+}
+
+var errOvertaken = errors.New("another run promoted this name at the same time")
+
+func (c *Cloud) promote(ctx context.Context, p Plan) (err error) {
+	for _, warning := range p.Warnings {
+		progress.Warnf(ctx, "%s: %s", c.name, warning)
+	}
+	if p.Empty() {
+		return nil
+	}
+	var undo []Step
+	defer func() {
+		if err != nil && !errors.Is(err, errOvertaken) {
+			err = errors.Join(err, c.rollBack(ctx, undo))
+		}
+	}()
+	for _, s := range p.Steps {
+		r, err := c.reread(ctx, p, s.ImageID)
+		switch {
+		case s.Action == Hide && errors.Is(err, errGone):
+			continue
+		case err != nil:
+			return err
+		case s.Action == Share:
+			err = c.share(ctx, s)
+		default:
+			if s.Action == Hide {
+				s.Change = supersede(r) // it may have been revoked since
+			}
+			// Noted first, because a request whose answer is lost may still have worked.
+			undo = append(undo, Step{ImageID: r.ID, Change: s.Change.undo(r)})
+			err = c.patch(ctx, r, s.Change)
+		}
+		if err != nil {
+			return err
+		}
+		progress.Infof(ctx, "%s: %s", c.name, s)
+	}
+	return c.settle(ctx, p)
+}
+
+// reread makes sure, just before a step, that an image is still what the plan took it for.
+func (c *Cloud) reread(ctx context.Context, p Plan, id string) (record, error) {
+	r, err := c.get(ctx, id)
+	if err == nil && (!r.ours(c.project) || id == p.ImageID && (r.state() == artifact.Revoked || r.holds(p.img.File) != nil)) {
+		err = outdated(id)
+	}
+	return r, err
+}
+
+func (c *Cloud) share(ctx context.Context, s Step) error {
+	err := c.send(ctx, http.MethodPost, c.url(s.ImageID, "members"), map[string]string{"member": s.Project})
+	if err != nil && status(err) != http.StatusConflict {
+		return fmt.Errorf("sharing image %s with project %s: %w", s.ImageID, s.Project, err)
+	}
+	if !s.Accept {
+		return nil
+	}
+	// By default only that project, or an admin, may accept.
+	if err := c.send(ctx, http.MethodPut, c.url(s.ImageID, "members", s.Project), map[string]string{"status": accepted}); err != nil {
+		progress.Warnf(ctx, "%s: project %s finds the new image by name only after `openstack image set --accept %s`", c.name, s.Project, s.ImageID)
+	}
+	return nil
+}
+
+// settle looks the name up as a driver would, until it yields exactly one image.
+// Racing runs can leave two or none; all of them then keep the newest, and so agree.
+func (c *Cloud) settle(ctx context.Context, p Plan) error {
+	const rounds = 8
+	for round := range rounds {
+		v, err := c.lookUp(ctx, p.Name)
+		if err == nil {
+			err = v.refuseForeign(p.Name)
+		}
+		if err != nil {
+			return err
+		}
+		found, _ := v.found(p.Name)
+		switch {
+		case len(found) == 1 && found[0].ID == p.ImageID:
+			return nil
+		case len(found) == 1:
+			return fmt.Errorf("%w, and its image %s is now the one listed; run this again to replace it", errOvertaken, found[0].ID)
+		case len(found) > 1:
+			for _, r := range found[1:] {
+				err = errors.Join(err, c.patch(ctx, r, supersede(r)))
+			}
+		case round%3 < 2: // another run may be between hiding and listing
+			err = sleep(ctx, 500*time.Millisecond)
+		default:
+			var r record
+			if r, err = c.reread(ctx, p, p.ImageID); err == nil {
+				err = c.patch(ctx, r, toState(artifact.Usable))
+			}
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return fmt.Errorf("looking up %s does not yield image %s alone; is something else changing these images?", p.Name, p.ImageID)
+}
+
+// rollBack stops at the first failure: going on could list a second image under the name.
+func (c *Cloud) rollBack(ctx context.Context, undo []Step) error {
+	ctx, cancel := cleanup(ctx)
+	defer cancel()
+	for _, s := range slices.Backward(undo) {
+		r, err := c.get(ctx, s.ImageID)
+		if err == nil && r.Properties[propState] != string(artifact.Revoked) {
+			err = c.patch(ctx, r, s.Change)
+		}
+		if err != nil && !errors.Is(err, errGone) {
+			return fmt.Errorf("the rollback failed too, so the name may have no image until `nodekiln promote` runs again: %w", err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,168 @@
+package glance
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+)
+
+// Action is what a step does.
+type Action string
+
+// The actions.
+const (
+	Delete Action = "delete"
+	Create Action = "create"
+	Upload Action = "upload" // and compare Glance's hash with ours
+	Wait   Action = "wait"   // for another run's upload, and take over if that run dies
+	Update Action = "update"
+	Share  Action = "share"
+	Hide   Action = "hide"
+	List   Action = "list"
+)
+
+// Step is one thing to do to one image.
+type Step struct {
+	Action  Action `json:"action"`
+	ImageID string `json:"image_id"`
+	Why     string `json:"why"`
+	Change  Change `json:"change,omitzero"`
+	Project string `json:"project,omitempty"` // to share with
+	Accept  bool   `json:"accept,omitempty"`  // the share, as that project had the predecessor's
+}
+
+// Plan is what it takes to publish or promote one image in one cloud.
+type Plan struct {
+	Cloud   string `json:"cloud"`
+	Name    string `json:"name"`
+	SHA256  string `json:"sha256"`
+	ImageID string `json:"image_id"`
+	// State is the image's once the plan is applied.
+	State    artifact.State `json:"state"`
+	Steps    []Step         `json:"steps"`
+	Warnings []string       `json:"warnings,omitempty"`
+
+	project string
+	dir     artifact.Dir
+	img     artifact.Image
+	timeout time.Duration       // of a publish
+	outcome record              // of a publish
+	cleared *artifact.Clearance // of a promote
+}
+
+func newPlan(v view, img artifact.Image) Plan {
+	return Plan{Cloud: v.cloud, Name: img.Name, SHA256: img.SHA256, Steps: []Step{}, project: v.project, img: img}
+}
+
+// Empty reports whether there is nothing to do.
+func (p Plan) Empty() bool { return len(p.Steps) == 0 }
+
+// String lists the steps, with no final newline. It is empty if the plan is.
+func (p Plan) String() string {
+	var lines []string
+	for _, s := range p.Steps {
+		lines = append(lines, fmt.Sprintf("%s: %s: %s", p.Cloud, p.Name, s))
+		for _, line := range s.Change.lines() {
+			lines = append(lines, "    "+line)
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+func (s Step) String() string { return fmt.Sprintf("%s %s (%s)", s.Action, s.ImageID, s.Why) }
+
+// add leaves out an update that changes nothing.
+func (p *Plan) add(action Action, id, why string, change Change) {
+	if action != Update || !change.empty() {
+		p.Steps = append(p.Steps, Step{Action: action, ImageID: id, Why: why, Change: change})
+	}
+}
+
+// view is all that a plan is decided from.
+type view struct {
+	cloud, project string
+	// records have the image's name or its digest, and come newest first.
+	records []record
+	members map[string][]member // of the shared ones, by image ID
+}
+
+func (c *Cloud) observe(ctx context.Context, img artifact.Image) (view, error) {
+	twins, err := c.all(ctx, propSHA256, img.SHA256)
+	if err != nil {
+		return view{}, err
+	}
+	namesakes, err := c.all(ctx, "name", img.Name)
+	if err != nil {
+		return view{}, err
+	}
+	return c.view(ctx, merge(twins, namesakes))
+}
+
+// lookUp observes only what a driver finds under a name.
+func (c *Cloud) lookUp(ctx context.Context, name string) (view, error) {
+	records, err := c.listed(ctx, "name", name)
+	if err != nil {
+		return view{}, err
+	}
+	return c.view(ctx, records)
+}
+
+func (c *Cloud) view(ctx context.Context, records []record) (v view, err error) {
+	v = view{c.name, c.project, slices.SortedFunc(slices.Values(records), newestFirst), map[string][]member{}}
+	for _, r := range records {
+		if v.members[r.ID], err = c.members(ctx, r); err != nil {
+			return view{}, err
+		}
+	}
+	return v, nil
+}
+
+// copies returns our records of these bytes under this name, the most advanced first.
+func (v view) copies(img artifact.Image) []record {
+	copies := where(v.records, func(r record) bool { return r.ours(v.project) && r.Name == img.Name && r.sha256() == img.SHA256 })
+	rank := func(r record) int {
+		return slices.Index([]bool{r.state() == artifact.Usable, r.holds(img.File) == nil, true}, true)
+	}
+	slices.SortStableFunc(copies, func(a, b record) int { return rank(a) - rank(b) })
+	return copies
+}
+
+// found returns the images that a driver in our project finds under a name,
+// and those that we see only because an admin sees everything.
+func (v view) found(name string) (found, elsewhere []record) {
+	for _, r := range v.records {
+		switch {
+		case r.Hidden || r.Name != name:
+		case r.Owner == v.project || r.Visibility == Public || slices.Contains(v.members[r.ID], member{v.project, accepted}):
+			found = append(found, r)
+		case r.Visibility != Community:
+			elsewhere = append(elsewhere, r)
+		}
+	}
+	return found, elsewhere
+}
+
+func (v view) refuseForeign(name string) error {
+	found, _ := v.found(name)
+	for _, r := range found {
+		if !r.ours(v.project) {
+			return fmt.Errorf("image %s (%s, project %s) is already listed as %s, and nodekiln does not manage it for this project; a second one would break every template that uses the name: have its owner hide, rename or delete it",
+				r.ID, r.Visibility, r.Owner, name)
+		}
+	}
+	return nil
+}
+
+// refuseRevoked goes by the digest, under whatever name it was revoked.
+func (v view) refuseRevoked(img artifact.Image) error {
+	for _, r := range v.records {
+		if r.ours(v.project) && r.sha256() == img.SHA256 && r.state() == artifact.Revoked {
+			return fmt.Errorf("these bytes were revoked or deactivated as image %s (%s); build new ones, or undo that first", r.ID, r.Name)
+		}
+	}
+	return nil
+}

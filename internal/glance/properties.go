@@ -1,0 +1,196 @@
+package glance
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/manifests"
+)
+
+const (
+	managedTag = "managed_by_nodekiln"
+
+	propState   = "nodekiln_state"
+	propSHA256  = "nodekiln_sha256"
+	propVariant = "nodekiln_variant"
+	propCPU     = "nodekiln_cpu"
+	propKey     = "nodekiln_key"
+	propSmoke   = "nodekiln_smoke"
+	// These two list what the catalog added, so that it can go when the catalog drops it.
+	propCatalogKeys = "nodekiln_catalog_properties"
+	propCatalogTags = "nodekiln_catalog_tags"
+	// propSent is rewritten during an upload, to show other runs that it moves.
+	propSent      = "nodekiln_upload_sent"
+	propBuildDate = "image_build_date"
+
+	minRAM = 2048 // MiB; kubeadm refuses a control plane with under 1700
+)
+
+// describe returns the record that an image should have, whatever its state.
+func describe(img artifact.Image) (Change, error) {
+	system, err := manifests.System(img.OS)
+	if err != nil {
+		return Change{}, err
+	}
+	traits, err := cpuTraits(img.CPU)
+	if err != nil {
+		return Change{}, err
+	}
+	want := Change{
+		MinDisk: max(1, (max(img.VirtualSize, img.Size)+1<<30-1)>>30),
+		MinRAM:  minRAM,
+		AddTags: sortedSet([]string{managedTag, "os:" + system.Distro}, img.Glance.Tags),
+		Set: map[string]string{
+			"architecture":        "x86_64",
+			"os_distro":           system.Distro,
+			"os_version":          system.Release,
+			"os_type":             "linux",
+			"os_purpose":          "k8snode",
+			"kube_version":        "v" + img.Kubernetes,
+			"hw_disk_bus":         "scsi",
+			"hw_scsi_model":       "virtio-scsi",
+			"hw_rng_model":        "virtio",
+			"hypervisor_type":     "qemu",
+			"image_source":        "private",
+			"image_description":   fmt.Sprintf("Cluster API node image: Kubernetes v%s on %s %s, built by nodekiln", img.Kubernetes, system.Distro, system.Release),
+			propBuildDate:         img.Built.UTC().Format(time.DateTime),
+			"image_original_user": system.User,
+			"replace_frequency":   "never",
+			"uuid_validity":       "none",
+			"provided_until":      "none",
+			"nodekiln_schema":     "1",
+			propSHA256:            img.SHA256,
+			propVariant:           img.Variant,
+			propCPU:               img.CPU,
+		},
+	}
+	for _, trait := range traits {
+		want.Set["trait:HW_CPU_X86_"+trait] = "required"
+	}
+	if err := want.addCatalog(img.Glance); err != nil {
+		return Change{}, fmt.Errorf("the catalog's %w; change that and build again", err)
+	}
+	return want, nil
+}
+
+func (c *Change) addCatalog(extra artifact.Glance) error {
+	keys := slices.Sorted(maps.Keys(extra.Properties))
+	for _, key := range keys {
+		value := extra.Properties[key]
+		switch {
+		case key == "min_disk" || key == "min_ram":
+			n, err := strconv.ParseInt(value, 10, 32)
+			if err != nil || n <= 0 {
+				return fmt.Errorf("property %s is %q, not a whole number above 0", key, value)
+			}
+			if key == "min_ram" {
+				c.MinRAM = n
+			} else {
+				c.MinDisk = max(c.MinDisk, n)
+			}
+		case builtIn(key) || strings.HasPrefix(strings.ToLower(key), "nodekiln_"):
+			return fmt.Errorf("property %s is reserved", key)
+		case slices.Contains([]string{"os_distro", "os_version", "kube_version"}, key) && value != c.Set[key]:
+			return fmt.Errorf("property %s is %q, but must state what the image is: %q", key, value, c.Set[key])
+		case key == "" || !storable(key, 255) || !storable(value, maxValue):
+			return fmt.Errorf("property %.40q is too long for Glance, or holds an emoji or the like", key)
+		default:
+			c.Set[key] = value
+		}
+	}
+	for property, list := range map[string][]string{propCatalogKeys: keys, propCatalogTags: sortedSet(extra.Tags)} {
+		if len(list) > 0 {
+			text, _ := json.Marshal(list) // strings always encode
+			c.Set[property] = string(text)
+		}
+	}
+	return nil
+}
+
+// maxValue is the number of three-byte characters that fit MySQL's TEXT.
+const maxValue = 65535 / 3
+
+// storable reports whether Glance takes a text. It refuses four-byte UTF-8.
+func storable(text string, limit int) bool {
+	return utf8.RuneCountInString(text) <= limit && !strings.ContainsFunc(text, func(r rune) bool { return r > 0xffff })
+}
+
+// cpuTraits names the Nova traits of a baseline. SSE3 is left out: libvirt
+// reports it under another name, so that no host would match.
+func cpuTraits(baseline string) ([]string, error) {
+	level := slices.Index([]string{"x86-64-v1", "x86-64-v2", "x86-64-v3", "x86-64-v4"}, baseline)
+	if level < 0 {
+		return nil, fmt.Errorf("unknown cpu %q", baseline)
+	}
+	return slices.Concat([][]string{
+		{"SSSE3", "SSE41", "SSE42"},
+		{"AVX", "AVX2", "BMI", "BMI2", "F16C", "FMA3", "ABM"},
+		{"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"},
+	}[:level]...), nil
+}
+
+// repair returns what an existing record lacks. What others have added stays.
+func repair(r record, want Change) Change {
+	want.Set = maps.Clone(want.Set)
+	// The same bytes can be built again, but SCS wants no build date after the upload.
+	if old := r.Properties[propBuildDate]; old != "" && want.Set[propBuildDate] > r.Created.UTC().Format(time.DateTime) {
+		want.Set[propBuildDate] = old
+	}
+	for _, key := range sortedSet(want.Remove, r.noted(propCatalogKeys), []string{propCatalogKeys, propCatalogTags, propSent}) {
+		if _, wanted := want.Set[key]; !wanted {
+			want.Remove = sortedSet(want.Remove, []string{key})
+		}
+	}
+	want.RemoveTags = slices.DeleteFunc(r.noted(propCatalogTags), func(tag string) bool { return slices.Contains(want.AddTags, tag) })
+	return want.neededBy(r)
+}
+
+// noted reads a property that holds a list. One that was spoiled lists nothing.
+func (r record) noted(property string) []string {
+	var list []string
+	if json.Unmarshal([]byte(r.Properties[property]), &list) != nil {
+		return nil
+	}
+	return list
+}
+
+// addClearance records why the image may be used.
+func (c *Change) addClearance(cleared artifact.Clearance) error {
+	if !storable(cleared.Waiver, 1000) {
+		return fmt.Errorf("the reason for --waive-smoke must have at most 1000 characters, and no emoji, which Glance refuses")
+	}
+	facts := map[string]string{
+		propKey: cleared.Key, propSmoke: "", propSmoke + "_waiver": cleared.Waiver,
+		propSmoke + "_time": "", propSmoke + "_checks": "", propSmoke + "_suites": "", propSmoke + "_accelerator": "", propSmoke + "_cpu_model": "",
+	}
+	if smoke := cleared.Smoke; cleared.Waiver != "" {
+		facts[propSmoke] = "waived"
+	} else if smoke != nil {
+		var checks, suites []string
+		for _, check := range smoke.Checks {
+			checks, suites = append(checks, check.Name), append(suites, check.Suite)
+		}
+		facts[propSmoke] = string(smoke.Result)
+		facts[propSmoke+"_time"] = smoke.Started.UTC().Format(time.RFC3339)
+		facts[propSmoke+"_checks"] = strings.Join(sortedSet(checks), ",")
+		facts[propSmoke+"_suites"] = strings.Join(sortedSet(suites), ",")
+		facts[propSmoke+"_accelerator"] = smoke.Conditions.Accelerator
+		facts[propSmoke+"_cpu_model"] = smoke.Conditions.CPUModel
+	}
+	for key, value := range facts {
+		switch {
+		case value != "":
+			c.Set[key] = value
+		case cleared.Holds(): // a preview knows nothing of what will be dropped
+			c.Remove = append(c.Remove, key)
+		}
+	}
+	return nil
+}

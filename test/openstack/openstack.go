@@ -1,0 +1,132 @@
+// Package openstack runs a real Keystone and Glance on loopback for tests.
+package openstack
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/host"
+	"github.com/nodekiln/nodekiln/test/need"
+)
+
+// Cloud is a running cloud with the projects admin, member and other.
+type Cloud struct {
+	// CloudsYAML names one cloud after each project. It goes in OS_CLIENT_CONFIG_FILE.
+	CloudsYAML string
+
+	keeper   *exec.Cmd
+	lifeline io.Closer
+}
+
+// keeper holds the servers up until its standard input closes, which also happens when the test binary is killed.
+const keeper = `
+trap '' PIPE
+if "$1" "$2"; then exec >&-; cat >/dev/null; "$1" --stop "$2"; else tail -n 5 "$2"/*.log >&2; fi
+rm -rf "$2"`
+
+// Installed says which package is missing, if one is.
+func Installed() error {
+	return host.Require(host.Program{Name: "keystone-manage", Package: "python3-keystone python3-glance"})
+}
+
+// Start starts a cloud in a temporary folder. The caller must Stop it.
+func Start() (*Cloud, error) {
+	script, err := findScript()
+	if err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp("", "nodekiln-openstack-")
+	if err != nil {
+		return nil, err
+	}
+	// Not host.Command: the keeper has to outlive us, and a Ctrl-C, to tidy up.
+	cmd := exec.CommandContext(context.Background(), "bash", "-c", keeper, "keeper", script, dir)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	var log host.Tail
+	cmd.Stderr = &log
+	lifeline, inErr := cmd.StdinPipe()
+	out, outErr := cmd.StdoutPipe()
+	if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
+		return nil, errors.Join(err, os.Remove(dir))
+	}
+	c := &Cloud{filepath.Join(dir, "clouds.yaml"), cmd, lifeline}
+
+	const limit = 8 * time.Minute
+	deadline := time.AfterFunc(limit, func() { out.Close() })
+	_, err = bufio.NewReader(out).ReadString('\n') // the script's one line comes when all is up
+	if !deadline.Stop() {
+		lifeline.Close()
+		return nil, fmt.Errorf("the cloud in %s did not start within %s", dir, limit)
+	}
+	if err != nil {
+		c.Stop()
+		return nil, fmt.Errorf("the cloud did not start:\n%s", &log)
+	}
+	return c, nil
+}
+
+// Stop ends the servers and removes their folder.
+func (c *Cloud) Stop() {
+	c.lifeline.Close()
+	_ = c.keeper.Wait() // there is nothing more to do about a failure
+}
+
+// New starts a cloud for one test.
+func New(t testing.TB) *Cloud {
+	t.Helper()
+	var own Shared
+	t.Cleanup(own.Stop)
+	return own.Get(t)
+}
+
+// Shared is one cloud for a whole test binary. It starts when a test first
+// asks for it; TestMain calls Stop.
+type Shared struct {
+	once  sync.Once
+	cloud *Cloud
+	err   error
+}
+
+// Get returns the cloud.
+func (s *Shared) Get(t testing.TB) *Cloud {
+	t.Helper()
+	need.Met(t, Installed())
+	s.once.Do(func() { s.cloud, s.err = Start() })
+	if s.err != nil {
+		t.Fatal(s.err)
+	}
+	return s.cloud
+}
+
+// Stop stops the cloud, if it was started.
+func (s *Shared) Stop() {
+	if s.cloud != nil {
+		s.cloud.Stop()
+	}
+}
+
+// findScript looks above this source file, and, for a build with -trimpath, above the working directory.
+func findScript() (string, error) {
+	_, source, _, _ := runtime.Caller(0)
+	working, _ := os.Getwd()
+	for _, dir := range []string{source, working} {
+		for ; filepath.IsAbs(dir) && dir != "/"; dir = filepath.Dir(dir) {
+			script := filepath.Join(dir, "scripts", "openstack-up")
+			if _, err := os.Stat(script); err == nil {
+				return script, nil
+			}
+		}
+	}
+	return "", errors.New("scripts/openstack-up was not found; run the tests inside the repository")
+}
