@@ -27,6 +27,15 @@ func (e *Editor) apply() error {
 
 // wipe zeroes a removed file's content, so that the image neither reveals nor carries it.
 func (e *Editor) wipe(n *node) error {
+	if block := n.stored.xattrBlock(); block != 0 {
+		header, err := e.tree.read(block, 0, 8)
+		if err != nil {
+			return err
+		}
+		if users := le32(header, 4); users > 1 { // only Linux shares them
+			return fmt.Errorf("cannot remove inode %d: it shares its extended attributes with another", n.stored.number)
+		}
+	}
 	if !n.is(typeRegular) {
 		return nil
 	}

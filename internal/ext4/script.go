@@ -62,11 +62,15 @@ func (s *script) removeUnder(dir *node, freed map[*node]bool) {
 func (s *script) free(n *node) {
 	s.freed = append(s.freed, n)
 	file := n.stored.reference()
-	for _, name := range n.storedXattrs { // kill_file overlooks their block
-		s.run("ea_rm", file, name)
-	}
+	s.run("set_inode_field", file, "file_acl", 0)
 	s.run("set_inode_field", file, "links_count", 0)
 	s.run("kill_file", file)
+	// No command frees a block of extended attributes, so pass it off as the dead inode's content.
+	if block := n.stored.xattrBlock(); block != 0 {
+		s.run("set_inode_field", file, "flags", 0)
+		s.run("set_inode_field", file, "block[0]", block)
+		s.run("punch", file, 0, 0)
+	}
 }
 
 // createUnder starts and ends in dir.
