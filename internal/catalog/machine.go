@@ -9,23 +9,22 @@ import (
 
 	"github.com/google/jsonschema-go/jsonschema"
 	"gopkg.in/yaml.v3"
-)
 
-// baselines are in rising order, which is also their order as text.
-func baselines() []string { return []string{"x86-64-v1", "x86-64-v2", "x86-64-v3", "x86-64-v4"} }
+	"github.com/nodekiln/nodekiln/manifests"
+)
 
 // parseBaseline takes x86-64-v3, x86_64-v3 or v3.
 func parseBaseline(text string) (string, bool) {
 	name := "x86-64-" + strings.TrimPrefix(strings.ReplaceAll(fold(text), "_", "-"), "x86-64-")
-	return name, slices.Contains(baselines(), name)
+	return name, slices.Contains(manifests.BaselineNames(), name)
 }
 
 func baseline() kind[string] {
 	k := refine(line(), func(v value, text string) (string, bool) {
 		name, ok := parseBaseline(text)
-		return name, ok || v.fail("unknown CPU baseline "+quote(text), "use "+oneOf(baselines()))
+		return name, ok || v.fail("unknown CPU baseline "+quote(text), "use "+oneOf(manifests.BaselineNames()))
 	})
-	k.schema = enum(baselines()...).schema
+	k.schema = enum(manifests.BaselineNames()...).schema
 	return k
 }
 

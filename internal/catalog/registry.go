@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"github.com/distribution/reference"
+
+	"github.com/nodekiln/nodekiln/manifests"
 )
 
 // imageChoice maps CPU baselines to the container image to pre-pull from that baseline up.
@@ -28,7 +30,9 @@ func choose(choices []imageChoice, cpu string) []PrePull {
 }
 
 func prePull() kind[imageChoice] {
-	one := refine(imageRef(), func(_ value, ref string) (imageChoice, bool) { return imageChoice{baselines()[0]: ref}, true })
+	one := refine(imageRef(), func(_ value, ref string) (imageChoice, bool) {
+		return imageChoice{manifests.BaselineNames()[0]: ref}, true
+	})
 	byBaseline := refine(filled(dictionary(baseline(), imageRef()), "give a reference, or a map from CPU baseline to reference"),
 		func(_ value, refs map[string]string) (imageChoice, bool) { return refs, true })
 	return either(one, byBaseline)

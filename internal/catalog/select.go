@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"github.com/Masterminds/semver/v3"
+
+	"github.com/nodekiln/nodekiln/manifests"
 )
 
 // Selection narrows a catalog's images. The zero value selects all.
@@ -21,7 +23,7 @@ func (c *Catalog) Select(s Selection) ([]Image, error) {
 	if s.CPU != "" {
 		cpu, ok := parseBaseline(s.CPU)
 		if !ok {
-			r.add(0, "unknown CPU baseline "+quote(s.CPU), "use "+oneOf(baselines()))
+			r.add(0, "unknown CPU baseline "+quote(s.CPU), "use "+oneOf(manifests.BaselineNames()))
 			return nil, r.err()
 		}
 		for i := range recipes {
@@ -79,7 +81,7 @@ func (c *Catalog) match(selector string) (found []recipe) {
 	}
 	// The name of an image that was built for another baseline selects it again.
 	for _, each := range c.recipes {
-		for _, cpu := range baselines() {
+		for _, cpu := range manifests.BaselineNames() {
 			if derived := each.forCPU(cpu); derived.name() == selector {
 				found = append(found, derived)
 			}

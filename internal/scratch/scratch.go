@@ -46,6 +46,15 @@ func New(ctx context.Context, cache, purpose string) (*Dir, error) {
 	return d, d.lock.Lock()
 }
 
+// Sweep removes what killed runs have left under the cache folder.
+func Sweep(ctx context.Context, cache string) error {
+	d, err := New(ctx, cache, "sweep")
+	if err == nil {
+		d.Remove()
+	}
+	return err
+}
+
 func open(path string) *Dir {
 	return &Dir{Path: path, lock: flock.New(path, flock.SetFlag(os.O_RDONLY))}
 }

@@ -1,0 +1,96 @@
+package builder
+
+import (
+	"archive/tar"
+	"context"
+	"fmt"
+	"io"
+	"path"
+	"strings"
+
+	"github.com/nodekiln/nodekiln/internal/diskimage"
+	"github.com/nodekiln/nodekiln/internal/ext4"
+	"github.com/nodekiln/nodekiln/internal/scratch"
+)
+
+// BaseStatus returns dpkg's status file from a base disk, for resolving packages on top of it.
+func (b *Builder) BaseStatus(ctx context.Context, disk string) ([]byte, error) {
+	work, err := scratch.New(ctx, b.Cache, "base")
+	if err != nil {
+		return nil, err
+	}
+	defer work.Remove()
+	base, err := diskimage.Open(ctx, disk, work.Path)
+	if err != nil {
+		return nil, fmt.Errorf("the base disk: %w", err)
+	}
+	return base.Root.ReadFile(ctx, dpkgStatus)
+}
+
+// installOnBase takes the base disk's files, not its partitions: every image has the same layout.
+func (j *job) installOnBase(ctx context.Context, box *sandbox, disk string) error {
+	base, err := diskimage.Open(ctx, disk, box.dir)
+	if err != nil {
+		return fmt.Errorf("the base disk: %w", err)
+	}
+	if err := checkOS(ctx, base.Root, j.os); err != nil {
+		return err
+	}
+	if fstab, err := base.Root.ReadFile(ctx, "/etc/fstab"); err == nil {
+		if err := checkMounts(string(fstab), base.Boot != nil); err != nil {
+			return err
+		}
+	}
+	if err := box.unpack(ctx, func(w io.Writer) error { return base.Root.Export(ctx, w) }); err != nil {
+		return err
+	}
+	if base.Boot != nil {
+		if err := box.unpack(ctx, func(w io.Writer) error { return exportUnder(ctx, *base.Boot, "boot", w) }); err != nil {
+			return err
+		}
+	}
+	if err := j.seed(ctx, box); err != nil {
+		return err
+	}
+	if err := box.chroot(ctx, "env", "INITRD=No", "sh", "-c", script("upgrade-base.sh")); err != nil {
+		return fmt.Errorf("installing packages on the base disk: %w", err)
+	}
+	return nil
+}
+
+// checkMounts refuses a base that keeps part of its tree where we would not find it.
+func checkMounts(fstab string, foundBoot bool) error {
+	for line := range strings.Lines(fstab) {
+		fields := strings.Fields(line)
+		if len(fields) < 3 || strings.HasPrefix(fields[0], "#") {
+			continue
+		}
+		device, dir := fields[0], fields[1]
+		onDisk := strings.Contains(device, "=") || strings.HasPrefix(device, "/dev/")
+		if onDisk && strings.HasPrefix(dir, "/") && !strings.HasPrefix(dir, "/media/") &&
+			dir != "/" && dir != "/boot/efi" && (dir != "/boot" || !foundBoot) {
+			return fmt.Errorf("the base disk keeps %s on a partition of its own; use a disk with one root file system", dir)
+		}
+	}
+	return nil
+}
+
+func exportUnder(ctx context.Context, from ext4.FS, dir string, w io.Writer) error {
+	archive := tar.NewWriter(w)
+	err := from.Walk(ctx, func(h *tar.Header, content io.Reader) error {
+		moved := *h
+		moved.Name = path.Join(dir, h.Name)
+		if h.Typeflag == tar.TypeLink {
+			moved.Linkname = path.Join(dir, h.Linkname)
+		}
+		if err := archive.WriteHeader(&moved); err != nil || h.Typeflag != tar.TypeReg {
+			return err
+		}
+		_, err := io.Copy(archive, content)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return archive.Close()
+}

@@ -1,0 +1,25 @@
+#!/bin/sh
+# Makes an installed tree bootable, inside the chroot. The arguments are the
+# packages that came only as dependencies.
+set -eu
+[ $# = 0 ] || apt-mark auto "$@" >/dev/null
+update-ca-certificates
+for kernel in /boot/vmlinuz-*; do
+  update-initramfs -c -k "${kernel#/boot/vmlinuz-}"
+done
+
+systemctl enable systemd-networkd.service systemd-resolved.service
+ln -sfn ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf
+# Nodes are replaced, not upgraded; and these would hold dpkg's lock against user data.
+for unit in apt-daily.timer apt-daily-upgrade.timer unattended-upgrades.service; do
+  [ ! -e "/lib/systemd/system/$unit" ] || systemctl disable "$unit"
+done
+
+mkdir -p /opt/cni/bin /boot/efi /boot/grub/i386-pc
+[ ! -d /usr/lib/cni ] || cp -a /usr/lib/cni/. /opt/cni/bin/
+
+# What grub-install does, short of writing to a device.
+cd /usr/lib/grub/i386-pc
+cp ./*.mod ./*.lst boot.img /boot/grub/i386-pc/
+grub-mkimage -O i386-pc -p '(,gpt3)/boot/grub' -o /boot/grub/i386-pc/core.img \
+  biosdisk part_gpt ext2 search normal linux boot smbios test

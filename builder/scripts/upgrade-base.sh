@@ -1,0 +1,10 @@
+#!/bin/sh
+# Installs the locked packages into a base disk's tree, inside the chroot.
+set -eu
+# With these in place, GRUB's packages would look for a boot device.
+rm -f /boot/grub/grub.cfg /boot/grub/i386-pc/core.img /boot/grub/x86_64-efi/core.efi /etc/grub.d/enable_cloud
+set -- /run/nodekiln/debs/*.deb
+[ -e "$1" ] || exit 0
+apt-get install --yes --no-remove --no-install-recommends --allow-downgrades \
+  -o Dir::Etc::SourceList=/dev/null -o Dir::Etc::SourceParts=/dev/null -o APT::Sandbox::User=root \
+  -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-confold -o Dpkg::Options::=--force-unsafe-io "$@"

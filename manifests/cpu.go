@@ -1,0 +1,44 @@
+package manifests
+
+import "slices"
+
+// Baseline is a level of x86-64, with all that the levels below it have.
+type Baseline struct {
+	Name  string
+	Flags []string // as /proc/cpuinfo spells them
+	// Traits are Nova's names, after HW_CPU_X86_. Some features have none, and
+	// SSE3 is left out: libvirt reports it under another name, so no host would match.
+	Traits []string
+}
+
+// Baselines lists the levels, lowest first.
+func Baselines() []Baseline {
+	levels := []Baseline{
+		{Name: "x86-64-v1"},
+		{"x86-64-v2", []string{"cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3"}, []string{"SSSE3", "SSE41", "SSE42"}},
+		{"x86-64-v3", []string{"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"}, []string{"AVX", "AVX2", "BMI", "BMI2", "F16C", "FMA3", "ABM"}},
+		{"x86-64-v4", []string{"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}, []string{"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"}},
+	}
+	for i := 1; i < len(levels); i++ {
+		levels[i].Flags = slices.Concat(levels[i-1].Flags, levels[i].Flags)
+		levels[i].Traits = slices.Concat(levels[i-1].Traits, levels[i].Traits)
+	}
+	return levels
+}
+
+// BaselineNames lists the levels' names, lowest first.
+func BaselineNames() []string {
+	var names []string
+	for _, level := range Baselines() {
+		names = append(names, level.Name)
+	}
+	return names
+}
+
+// CPU returns the level of that name, or else the zero Baseline.
+func CPU(name string) Baseline {
+	if i := slices.Index(BaselineNames(), name); i >= 0 {
+		return Baselines()[i]
+	}
+	return Baseline{}
+}
