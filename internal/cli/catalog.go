@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/lock"
+	"github.com/nodekiln/nodekiln/internal/pipeline"
+)
+
+func (a *app) initCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "init",
+		Short:   "Write a starter catalog, and its schema for editors",
+		Example: "  nodekiln init\n  nodekiln init --catalog images/versions.yaml",
+		Args:    cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			if _, err := os.Lstat(a.catalog); err == nil {
+				return fmt.Errorf("%s exists already; edit it, or choose another name with --catalog", a.catalog)
+			}
+			written := struct {
+				Catalog string `json:"catalog"`
+				Schema  string `json:"schema"`
+			}{a.catalog, filepath.Join(filepath.Dir(a.catalog), "versions.schema.json")}
+			if err := artifact.WriteFile(written.Schema, catalog.Schema()); err != nil {
+				return err
+			}
+			if err := artifact.WriteFile(written.Catalog, catalog.Starter()); err != nil {
+				return err
+			}
+			return answer(a, written, func(w io.Writer) {
+				fmt.Fprintf(w, "Wrote %s and %s. Next: nodekiln plan\n", written.Catalog, written.Schema)
+			})
+		},
+	}
+}
+
+func (a *app) schemaCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "schema",
+		Short:   "Print the catalog's JSON Schema",
+		Example: "  nodekiln schema > versions.schema.json",
+		Args:    cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			_, err := a.Out.Write(catalog.Schema())
+			return err
+		},
+	}
+}
+
+func (a *app) planCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "plan",
+		Short:   "List the catalog's images and the stage that each has reached",
+		Long:    "List the catalog's images and the stage that each has reached.\nIt reads only local files, and needs no lock.",
+		Example: "  nodekiln plan\n  nodekiln plan '>=1.35' --json",
+	}
+	s := a.selects(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		p, err := a.open(cmd.Context(), s, args)
+		if err != nil {
+			return err
+		}
+		plan := p.Plan(cmd.Context())
+		return answer(a, plan, func(w io.Writer) {
+			row(w, "NAME", "KUBERNETES", "VARIANT", "OS", "CPU", "STAGE")
+			for _, img := range plan.Images {
+				if img.Outdated {
+					img.Stage += " (outdated)"
+				}
+				row(w, img.Name, img.Kubernetes, img.Variant, img.OS, img.CPU, img.Stage)
+			}
+		})
+	}
+	return cmd
+}
+
+func (a *app) lockCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "lock",
+		Short:   "Resolve every input to a URL and a digest",
+		Long:    "Resolve every input to a URL and a digest, in versions.lock beside the catalog.\nWhat the lock has already stays, unless you ask to refresh it.",
+		Example: "  nodekiln lock\n  nodekiln lock --refresh-os    # take up security updates\n  nodekiln lock --check",
+	}
+	s := a.selects(cmd)
+	var options lock.Options
+	cmd.Flags().BoolVar(&options.Refresh, "refresh", false, "resolve everything again")
+	cmd.Flags().BoolVar(&options.RefreshOS, "refresh-os", false, "resolve the OS packages again")
+	check := cmd.Flags().Bool("check", false, "change nothing, and exit 1 if the lock lacks something; needs no network")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if *check && (options.Refresh || options.RefreshOS) {
+			return pipeline.Usage(errors.New("--check changes nothing, so it cannot refresh; give one or the other"))
+		}
+		options.RefreshOS = options.RefreshOS || options.Refresh
+		p, err := a.open(cmd.Context(), s, args)
+		if err != nil {
+			return err
+		}
+		if *check {
+			return a.report(p.CheckLock(cmd.Context()))
+		}
+		locked, err := p.Lock(cmd.Context(), options)
+		if err != nil && !locked.Written {
+			return err
+		}
+		return errors.Join(err, answer(a, locked, func(w io.Writer) { lockChanges(w, locked) }))
+	}
+	return cmd
+}
+
+func lockChanges(w io.Writer, locked pipeline.Locked) {
+	for _, change := range locked.Changes {
+		fmt.Fprintln(w, change)
+	}
+	if locked.Written {
+		fmt.Fprintf(w, "Wrote %s.\n", locked.File)
+	} else {
+		fmt.Fprintf(w, "%s is up to date.\n", locked.File)
+	}
+}
+
+func (a *app) fetchCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "fetch",
+		Short:   "Download what the lock names into the cache",
+		Example: "  nodekiln fetch\n  nodekiln fetch 1.35 --mirror https://mirror.example.org --ca-file site-ca.pem",
+	}
+	return a.stage(cmd, a.selects(cmd), (*pipeline.Pipeline).Fetch)
+}
+
+func (a *app) mirrorCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "mirror DIR",
+		Short:   "Save all that the lock names in a folder, for a site with no network",
+		Example: "  nodekiln mirror /media/usb/mirror\n  nodekiln build --mirror /media/usb/mirror    # at the other site",
+		Args:    cobra.MinimumNArgs(1),
+	}
+	s := a.selects(cmd)
+	cmd.ValidArgsFunction = nil
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		p, err := a.open(cmd.Context(), s, args[1:])
+		if err != nil {
+			return err
+		}
+		return a.report(p.Mirror(cmd.Context(), args[0]))
+	}
+	return cmd
+}

@@ -1,0 +1,130 @@
+// Package cli is nodekiln's command line. A command parses, wires, calls and renders.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/glance"
+	"github.com/nodekiln/nodekiln/internal/pipeline"
+	"github.com/nodekiln/nodekiln/internal/progress"
+)
+
+// Env is the process's surroundings.
+type Env struct {
+	In       io.Reader
+	Out, Err io.Writer
+	Lookup   func(name string) (string, bool)
+}
+
+func (e Env) get(name string) string {
+	value, _ := e.Lookup(name)
+	return value
+}
+
+// The exit codes.
+const (
+	exitDone   = 0
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+// app is one run of the command line.
+type app struct {
+	Env
+	globals
+	started  bool // the arguments were understood
+	answered bool // standard output has a result
+}
+
+// Run carries out a command line and returns its exit code.
+func Run(ctx context.Context, args []string, env Env) int {
+	a := &app{Env: env}
+	if _, ok := terminal(env.Err); ok && env.get("CI") == "" && env.get("TERM") != "dumb" {
+		ctx = progress.WithBars(ctx, env.Err)
+	} else {
+		ctx = progress.WithLines(ctx, env.Err)
+	}
+	root := a.root()
+	root.SetArgs(args)
+	cmd, err := root.ExecuteContextC(ctx)
+	if ctx.Err() != nil {
+		err = errors.New("interrupted; run the command again to go on")
+	}
+	if err == nil {
+		return exitDone
+	}
+	a.complain(err)
+	if !a.started {
+		fmt.Fprintf(a.Err, "Run `%s --help` for usage.\n", cmd.CommandPath())
+		return exitUsage
+	}
+	return exitCode(err)
+}
+
+func exitCode(err error) int {
+	if errors.As(err, new(*catalog.Invalid)) || errors.As(err, new(*glance.ConfigError)) || errors.As(err, new(pipeline.UsageError)) {
+		return exitUsage
+	}
+	return exitFailed
+}
+
+func (a *app) root() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "nodekiln",
+		Short: "Build, test, sign and publish Cluster API node images for OpenStack",
+		Long: "nodekiln turns a version catalog into Kubernetes node images in Glance.\n" +
+			"A driver can find an image only after that exact file has run a cluster.",
+		Example: "  nodekiln init\n  nodekiln keygen\n  nodekiln release --cloud mycloud",
+		Version: version(), SilenceErrors: true, SilenceUsage: true,
+		PersistentPreRunE: func(*cobra.Command, []string) error {
+			a.started = true
+			return pipeline.Usage(a.complete(a.Env))
+		},
+	}
+	root.SetOut(a.Out)
+	root.SetErr(a.Err)
+	a.bind(root)
+	for _, group := range []struct {
+		title    string
+		commands []*cobra.Command
+	}{
+		{"Catalog:", []*cobra.Command{a.initCommand(), a.planCommand(), a.lockCommand(), a.fetchCommand(), a.mirrorCommand(), a.schemaCommand()}},
+		{"Stages:", []*cobra.Command{a.releaseCommand(), a.buildCommand(), a.smokeCommand(), a.signCommand(), a.publishCommand(), a.promoteCommand()}},
+		{"Keys, images and the cache:", []*cobra.Command{a.keygenCommand(), a.verifyCommand(), a.listCommand(), a.cacheCommand()}},
+	} {
+		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
+		for _, cmd := range group.commands {
+			cmd.GroupID = group.title
+			root.AddCommand(cmd)
+		}
+	}
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.Example = "  source <(nodekiln completion bash)"
+	}
+	return root
+}
+
+// version is the module's, which Go derives from the tag or commit.
+func version() string {
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" && info.Main.Version != "(devel)" {
+		return info.Main.Version
+	}
+	return "devel"
+}
+
+func terminal[Stream any](stream Stream) (fd int, ok bool) {
+	if f, isFile := any(stream).(*os.File); isFile {
+		return int(f.Fd()), term.IsTerminal(int(f.Fd()))
+	}
+	return 0, false
+}

@@ -1,0 +1,111 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/nodekiln/nodekiln/internal/progress"
+	"github.com/nodekiln/nodekiln/internal/sign"
+)
+
+const passwordVariable = "COSIGN_PASSWORD"
+
+var errNoTerminal = errors.New("the key has a password; set " + passwordVariable)
+
+func privateKeyFlag(cmd *cobra.Command) *string {
+	return cmd.Flags().String("key", "cosign.key", "the private key's `file`; its password is $"+passwordVariable)
+}
+
+func publicKeyFlag(cmd *cobra.Command) *[]string {
+	return cmd.Flags().StringArray("key", []string{"cosign.pub"}, "a trusted public key's `file`; repeats")
+}
+
+func (a *app) keygenCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "keygen",
+		Short:   "Write a signing key pair in cosign's format",
+		Long:    "Write cosign.key and cosign.pub. It never overwrites a file.\nThe password is $" + passwordVariable + ", or else is asked for.",
+		Example: "  nodekiln keygen\n  COSIGN_PASSWORD=... nodekiln keygen --key keys/site.key",
+		Args:    cobra.NoArgs,
+	}
+	key := privateKeyFlag(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		password, err := a.newPassword(cmd.Context())
+		if err != nil {
+			return err
+		}
+		pair := struct {
+			Private string `json:"private_key"`
+			Public  string `json:"public_key"`
+		}{*key, strings.TrimSuffix(*key, ".key") + ".pub"}
+		if err := sign.Keygen(pair.Private, pair.Public, password); err != nil {
+			return err
+		}
+		if len(password) == 0 {
+			progress.Warnf(cmd.Context(), "%s has no password; %s would give it one", pair.Private, passwordVariable)
+		}
+		return answer(a, pair, func(w io.Writer) {
+			fmt.Fprintf(w, "Wrote %s, to keep secret, and %s, to hand out.\n", pair.Private, pair.Public)
+		})
+	}
+	return cmd
+}
+
+func (a *app) loadSigner(ctx context.Context, path string) (*sign.Signer, error) {
+	return sign.LoadSigner(path, func() ([]byte, error) { return a.password(ctx, "Password for "+path+": ") })
+}
+
+func (a *app) newPassword(ctx context.Context) ([]byte, error) {
+	password, err := a.password(ctx, "Password for the new key: ")
+	if errors.Is(err, errNoTerminal) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	again, err := a.password(ctx, "The same again: ")
+	if err == nil && !bytes.Equal(password, again) {
+		return nil, errors.New("the two passwords differ; nothing was written")
+	}
+	return password, err
+}
+
+func (a *app) password(ctx context.Context, prompt string) ([]byte, error) {
+	if password, ok := a.Lookup(passwordVariable); ok {
+		return []byte(password), nil
+	}
+	fd, ok := terminal(a.In)
+	if !ok {
+		return nil, errNoTerminal
+	}
+	// An interrupted read would leave the terminal without echo.
+	state, err := term.GetState(fd)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = term.Restore(fd, state) }()
+	fmt.Fprint(a.Err, prompt)
+	defer fmt.Fprintln(a.Err)
+	var password []byte
+	typed := make(chan error, 1)
+	go func() {
+		var err error
+		password, err = term.ReadPassword(fd)
+		typed <- err
+	}()
+	select {
+	case err := <-typed:
+		return password, err
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	case <-time.After(10 * time.Minute):
+		return nil, errors.New("no password was typed; set " + passwordVariable)
+	}
+}

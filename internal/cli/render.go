@@ -1,0 +1,113 @@
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/pipeline"
+)
+
+// answer prints a command's result: as JSON, or as text in which tabs separate columns.
+func answer[T any](a *app, result T, text func(w io.Writer)) error {
+	a.answered = true
+	if a.json {
+		encoder := json.NewEncoder(a.Out)
+		encoder.SetIndent("", "  ")
+		encoder.SetEscapeHTML(false)
+		return encoder.Encode(result)
+	}
+	var aligned strings.Builder
+	table := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
+	text(table)
+	if err := table.Flush(); err != nil {
+		return err
+	}
+	for line := range strings.Lines(aligned.String()) {
+		if _, err := fmt.Fprintln(a.Out, strings.TrimRight(line, " \n")); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func row(w io.Writer, cells ...string) { fmt.Fprintln(w, strings.Join(cells, "\t")) }
+
+// complain reports the error that ends a command. With --json, standard output is never left empty.
+func (a *app) complain(err error) {
+	failure := struct {
+		Error    string            `json:"error"`
+		Problems []catalog.Problem `json:"problems,omitempty"`
+	}{Error: err.Error()}
+	if invalid := new(catalog.Invalid); errors.As(err, &invalid) {
+		// Editors and CI systems look for file:line at the start of a line.
+		failure.Problems = invalid.Problems
+		fmt.Fprintln(a.Err, err)
+	} else {
+		fmt.Fprintln(a.Err, "nodekiln:", err)
+	}
+	if a.json && !a.answered {
+		_ = answer(a, failure, nil) // there is nowhere left to report to
+	}
+}
+
+// report prints the summary of a stage command, and returns its failures.
+func (a *app) report(report pipeline.Report, err error) error {
+	if err != nil {
+		return err
+	}
+	return errors.Join(answer(a, report, func(w io.Writer) {
+		for _, image := range report.Images {
+			details(w, image)
+		}
+		row(w, "IMAGE", "STAGE", "RESULT", "TIME", "DETAIL")
+		for _, image := range report.Images {
+			for _, step := range image.Steps {
+				row(w, image.Name, step.Title(), string(step.Result), seconds(step.Seconds), brief(step))
+			}
+		}
+	}), report.Err())
+}
+
+// details prints what a dry run would do, and what a smoke test checked.
+func details(w io.Writer, image pipeline.ImageReport) {
+	for _, step := range image.Steps {
+		if step.Result == pipeline.Planned && len(step.Plan) > 0 {
+			fmt.Fprintf(w, "%s: %s would:\n", image.Name, step.Title())
+			for _, action := range step.Plan {
+				fmt.Fprintln(w, "  "+action.String())
+			}
+			fmt.Fprintln(w)
+		}
+		if len(step.Checks) > 0 {
+			fmt.Fprintf(w, "%s: checks\n", image.Name)
+			for _, check := range step.Checks {
+				row(w, "  "+check.Name, string(check.Result), seconds(check.Seconds), firstLine(check.Detail))
+			}
+			fmt.Fprintln(w)
+		}
+	}
+}
+
+// brief keeps the table narrow; the whole error follows it on standard error.
+func brief(step pipeline.Step) string {
+	if step.Result == pipeline.Failed {
+		return firstLine(step.Error)
+	}
+	return step.Detail
+}
+
+func firstLine(text string) string {
+	const width = 100
+	line, _, _ := strings.Cut(strings.ReplaceAll(text, "\t", " "), "\n")
+	if letters := []rune(line); len(letters) > width {
+		return string(letters[:width-3]) + "..."
+	}
+	return line
+}
+
+func seconds(s float64) string { return fmt.Sprintf("%.1fs", s) }

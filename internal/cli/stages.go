@@ -1,0 +1,141 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/nodekiln/nodekiln/internal/pipeline"
+	"github.com/nodekiln/nodekiln/internal/sign"
+)
+
+// stage makes cmd run work on the selected images and print the summary.
+func (a *app) stage(cmd *cobra.Command, s *selector, work func(*pipeline.Pipeline, context.Context) (pipeline.Report, error)) *cobra.Command {
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		p, err := a.open(cmd.Context(), s, args)
+		if err != nil {
+			return err
+		}
+		return a.report(work(p, cmd.Context()))
+	}
+	return cmd
+}
+
+func (a *app) buildCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "build",
+		Short:   "Build disk images from the lock",
+		Long:    "Build disk images from the lock, with no VM and no root.\nAn image whose inputs have not changed is left alone.",
+		Example: "  nodekiln build 1.35.6\n  nodekiln build '>=1.35' --variant gardener --jobs 2\n  nodekiln build 1.35 --cpu x86-64-v3",
+	}
+	s := a.selects(cmd)
+	s.bindJobs(cmd)
+	return a.stage(cmd, s, (*pipeline.Pipeline).Build)
+}
+
+func (a *app) smokeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "smoke",
+		Short:   "Boot each image into a cluster, and record the checks",
+		Example: "  nodekiln smoke 1.35.6\n  nodekiln smoke 1.35.6 --firmware uefi --disk-bus virtio",
+	}
+	smokeOptions := a.smokeFlags(cmd)
+	return a.stage(cmd, a.selects(cmd), func(p *pipeline.Pipeline, ctx context.Context) (pipeline.Report, error) {
+		options, err := smokeOptions()
+		if err != nil {
+			return pipeline.Report{}, err
+		}
+		return p.Smoke(ctx, options)
+	})
+}
+
+func (a *app) signCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "sign",
+		Short:   "Sign each image and the evidence about it",
+		Example: "  COSIGN_PASSWORD=... nodekiln sign 1.35.6 --key cosign.key",
+	}
+	key := privateKeyFlag(cmd)
+	return a.stage(cmd, a.selects(cmd), func(p *pipeline.Pipeline, ctx context.Context) (pipeline.Report, error) {
+		signer, err := a.loadSigner(ctx, *key)
+		if err != nil {
+			return pipeline.Report{}, err
+		}
+		return p.Sign(ctx, signer)
+	})
+}
+
+func (a *app) publishCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "publish",
+		Short:   "Upload each image to Glance as a hidden candidate",
+		Example: "  nodekiln publish 1.35.6 --cloud staging --cloud production\n  nodekiln publish --cloud staging --dry-run",
+	}
+	t := cloudFlags(cmd)
+	t.bindDryRun(cmd)
+	t.bindUpload(cmd)
+	return a.stage(cmd, a.selects(cmd), func(p *pipeline.Pipeline, ctx context.Context) (pipeline.Report, error) {
+		to, err := a.connect(ctx, t)
+		if err != nil {
+			return pipeline.Report{}, err
+		}
+		return p.Publish(ctx, to)
+	})
+}
+
+func (a *app) promoteCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "promote",
+		Short: "Make each tested, signed candidate the one image listed under its name",
+		Long: "Make each candidate the one image listed under its name.\n" +
+			"It needs a valid signature, and a passed, signed smoke record for exactly those bytes.",
+		Example: "  nodekiln promote 1.35.6 --cloud production --visibility public\n  nodekiln promote --cloud production --key cosign.pub --dry-run",
+	}
+	t := cloudFlags(cmd)
+	t.bindDryRun(cmd)
+	t.bindVisibility(cmd)
+	keyFiles := publicKeyFlag(cmd)
+	waiver := cmd.Flags().String("waive-smoke", "", "do without a passed smoke record; the `reason` is recorded on the image")
+	return a.stage(cmd, a.selects(cmd), func(p *pipeline.Pipeline, ctx context.Context) (pipeline.Report, error) {
+		// A forgotten reason would otherwise swallow the next flag, such as --dry-run.
+		if reason := strings.TrimSpace(*waiver); cmd.Flags().Changed("waive-smoke") && (reason == "" || strings.HasPrefix(reason, "-")) {
+			return pipeline.Report{}, pipeline.Usage(errors.New("--waive-smoke needs a reason, which is recorded on the image"))
+		}
+		keys, err := sign.LoadKeys(*keyFiles...)
+		if err != nil {
+			return pipeline.Report{}, err
+		}
+		to, err := a.connect(ctx, t)
+		if err != nil {
+			return pipeline.Report{}, err
+		}
+		return p.Promote(ctx, to, keys, *waiver)
+	})
+}
+
+func (a *app) releaseCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "release",
+		Short: "Run all the stages: build, smoke, sign, publish and promote",
+		Long: "Run all the stages in order, skipping what is done.\n" +
+			"It checks programs, key, disk space and cloud rights first, and writes the lock if there is none.",
+		Example: "  nodekiln release --cloud production\n  nodekiln release 1.35 --cloud production --visibility public --dry-run",
+	}
+	s, t := a.selects(cmd), cloudFlags(cmd)
+	s.bindJobs(cmd)
+	t.bindDryRun(cmd)
+	t.bindUpload(cmd)
+	t.bindVisibility(cmd)
+	key, smokeOptions := privateKeyFlag(cmd), a.smokeFlags(cmd)
+	return a.stage(cmd, s, func(p *pipeline.Pipeline, ctx context.Context) (pipeline.Report, error) {
+		options, optionsErr := smokeOptions()
+		signer, keyErr := a.loadSigner(ctx, *key)
+		to, cloudErr := a.connect(ctx, t)
+		if err := errors.Join(optionsErr, keyErr, cloudErr); err != nil {
+			return pipeline.Report{}, err
+		}
+		return p.Release(ctx, pipeline.Release{Smoke: options, Signer: signer, Target: to})
+	})
+}

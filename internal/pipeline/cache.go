@@ -1,0 +1,76 @@
+package pipeline
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/nodekiln/nodekiln/builder"
+	"github.com/nodekiln/nodekiln/internal/fetch"
+)
+
+// Cached is one thing in the cache.
+type Cached struct {
+	Kind    string    `json:"kind"` // system or download
+	Key     string    `json:"key"`
+	OS      string    `json:"os,omitempty"`
+	Size    int64     `json:"size"`
+	LastUse time.Time `json:"last_use"`
+
+	remove func() (bool, error)
+}
+
+// ListCache returns what a cache holds, the longest unused first.
+func ListCache(cache string) ([]Cached, error) {
+	all := []Cached{}
+	systems, err := builder.CachedSystems(cache)
+	if err != nil {
+		return nil, err
+	}
+	for _, s := range systems {
+		all = append(all, Cached{"system", s.Key, s.OS, s.Size, s.Used, s.Remove})
+	}
+	downloads, err := fetch.Entries(cache)
+	if err != nil {
+		return nil, err
+	}
+	for _, d := range downloads {
+		all = append(all, Cached{"download", d.Digest, "", d.Size, d.LastUse, d.Remove})
+	}
+	slices.SortStableFunc(all, func(a, b Cached) int { return a.LastUse.Compare(b.LastUse) })
+	return all, nil
+}
+
+// Surplus chooses from ListCache's result what was last used before a time,
+// and as much more as brings the rest down to maxSize.
+func Surplus(all []Cached, before time.Time, maxSize int64) []Cached {
+	left := TotalSize(all)
+	for i, c := range all {
+		if !c.LastUse.Before(before) && left <= maxSize {
+			return all[:i]
+		}
+		left -= c.Size
+	}
+	return all
+}
+
+// Trim removes entries, except those in use, and returns the ones that it removed.
+func Trim(surplus []Cached) ([]Cached, error) {
+	removed := []Cached{}
+	var errs []error
+	for _, c := range surplus {
+		gone, err := c.remove()
+		if errs = append(errs, err); gone && err == nil {
+			removed = append(removed, c)
+		}
+	}
+	return removed, errors.Join(errs...)
+}
+
+// TotalSize adds up entries.
+func TotalSize(entries []Cached) (size int64) {
+	for _, c := range entries {
+		size += c.Size
+	}
+	return size
+}

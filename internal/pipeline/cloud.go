@@ -1,0 +1,91 @@
+package pipeline
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/glance"
+	"github.com/nodekiln/nodekiln/internal/progress"
+	"github.com/nodekiln/nodekiln/internal/sign"
+)
+
+// Target says where images go, and how.
+type Target struct {
+	Clouds     []*glance.Cloud
+	Upload     glance.Options
+	Visibility glance.Visibility
+	DryRun     bool
+}
+
+// each makes one stage for each cloud.
+func (t Target) each(name string, plan func(context.Context, *glance.Cloud, catalog.Image) (glance.Plan, error)) []stage {
+	var stages []stage
+	for _, cloud := range t.Clouds {
+		stages = append(stages, stage{name, cloud.Name(), func(ctx context.Context, img catalog.Image) (Step, error) {
+			decided, err := plan(ctx, cloud, img)
+			if err != nil {
+				return Step{}, err
+			}
+			return t.apply(ctx, cloud, decided)
+		}})
+	}
+	return stages
+}
+
+func (t Target) apply(ctx context.Context, cloud *glance.Cloud, plan glance.Plan) (Step, error) {
+	step := Step{Result: doneIf(!plan.Empty()), ImageID: plan.ImageID, Plan: plan.Steps}
+	if t.DryRun {
+		for _, warning := range plan.Warnings {
+			progress.Warnf(ctx, "%s: %s", cloud.Name(), warning)
+		}
+		if !plan.Empty() {
+			step.Result = Planned
+		}
+		step.Detail = fmt.Sprintf("%s as %s", plan.State, plan.ImageID)
+		return step, nil
+	}
+	receipt, err := cloud.Apply(ctx, plan)
+	if err != nil {
+		return step, err
+	}
+	step.ImageID, step.Detail = receipt.ImageID, fmt.Sprintf("%s as %s", receipt.State, receipt.ImageID)
+	return step, nil
+}
+
+// Publish uploads each image as a hidden candidate.
+func (p *Pipeline) Publish(ctx context.Context, to Target) (Report, error) {
+	return p.run(ctx, p.publishStages(to)...), nil
+}
+
+func (p *Pipeline) publishStages(to Target) []stage {
+	return to.each("publish", func(ctx context.Context, cloud *glance.Cloud, img catalog.Image) (glance.Plan, error) {
+		return p.planPublish(ctx, cloud, img, to)
+	})
+}
+
+func (p *Pipeline) planPublish(ctx context.Context, cloud *glance.Cloud, img catalog.Image, to Target) (glance.Plan, error) {
+	record, err := p.built(img)
+	if err != nil {
+		return glance.Plan{}, err
+	}
+	return cloud.PlanPublish(ctx, p.dir(img), record, to.Upload)
+}
+
+// Promote lists each image that passes the gate. A waiver is the reason to do without a smoke record.
+func (p *Pipeline) Promote(ctx context.Context, to Target, keys sign.Keys, waiver string) (Report, error) {
+	return p.run(ctx, p.promoteStages(to, keys, waiver)...), nil
+}
+
+func (p *Pipeline) promoteStages(to Target, keys sign.Keys, waiver string) []stage {
+	return to.each("promote", func(ctx context.Context, cloud *glance.Cloud, img catalog.Image) (glance.Plan, error) {
+		if _, err := p.built(img); err != nil {
+			return glance.Plan{}, err
+		}
+		cleared, err := sign.Gate(ctx, p.dir(img), keys, waiver)
+		if err != nil {
+			return glance.Plan{}, err
+		}
+		return cloud.PlanPromote(ctx, p.dir(img), cleared, to.Visibility)
+	})
+}

@@ -1,0 +1,105 @@
+// Package pipeline is where the stages meet: it runs them in order, for each
+// image that the catalog asks for, and reports what became of each.
+package pipeline
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"time"
+
+	"github.com/nodekiln/nodekiln"
+	"github.com/nodekiln/nodekiln/builder"
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/fetch"
+	"github.com/nodekiln/nodekiln/internal/progress"
+)
+
+// Config says where a project's files are.
+type Config struct {
+	Catalog   string
+	Out       string
+	Selection catalog.Selection
+	Fetch     fetch.Config
+	Version   string // of nodekiln
+	Jobs      int    // images in work at once
+}
+
+// Pipeline works on the selected images of one catalog.
+type Pipeline struct {
+	config  Config
+	catalog *catalog.Catalog
+	images  []catalog.Image
+	client  *fetch.Client
+	builder *builder.Builder
+}
+
+// Open reads the catalog. It needs neither a lock nor the network.
+func Open(ctx context.Context, config Config) (*Pipeline, error) {
+	c, err := catalog.Load(config.Catalog)
+	if err != nil {
+		return nil, err
+	}
+	images, err := c.Select(config.Selection)
+	if err != nil {
+		return nil, err
+	}
+	for _, warning := range c.Warnings(time.Now()) {
+		progress.Warnf(ctx, "%s", warning)
+	}
+	client, err := fetch.New(config.Fetch)
+	if err != nil {
+		return nil, UsageError{err}
+	}
+	p := &Pipeline{config: config, catalog: c, images: images, client: client}
+	p.builder = p.newBuilder(config.Fetch.Cache)
+	return p, nil
+}
+
+// UsageError means that nothing was tried, because the command was not given as it must be.
+type UsageError struct{ error }
+
+// Usage marks an error as a UsageError. It leaves nil as it is.
+func Usage(err error) error {
+	if err == nil {
+		return nil
+	}
+	return UsageError{err}
+}
+
+func (e UsageError) Unwrap() error { return e.error }
+
+func (p *Pipeline) newBuilder(cache string) *builder.Builder {
+	return &builder.Builder{Cache: cache, Client: p.client, Version: p.config.Version, Revision: nodekiln.BuilderRevision()}
+}
+
+func (p *Pipeline) dir(img catalog.Image) artifact.Dir { return artifact.In(p.config.Out, img.Name) }
+
+func identity(img catalog.Image) artifact.Identity {
+	return artifact.Identity{Name: img.Name, Kubernetes: img.Kubernetes, Variant: img.Variant, OS: img.OS, CPU: img.CPU}
+}
+
+// built returns the record of an image, which must be the one that the catalog means.
+func (p *Pipeline) built(img catalog.Image) (artifact.Image, error) {
+	record, err := p.dir(img).Image()
+	if errors.Is(err, fs.ErrNotExist) {
+		return record, fmt.Errorf("there is no image in %s; run `nodekiln build` first", p.dir(img))
+	}
+	if want := identity(img); err == nil && record.Identity != want {
+		return record, fmt.Errorf("the catalog asks for %s, but %s holds %s; run `nodekiln build`",
+			describe(want), p.dir(img), describe(record.Identity))
+	}
+	return record, err
+}
+
+func describe(id artifact.Identity) string {
+	return fmt.Sprintf("%s (Kubernetes %s, %s, %s)", id.Name, id.Kubernetes, id.OS, id.CPU)
+}
+
+// passedSmoke reports whether the built bytes have a smoke record that passed.
+func (p *Pipeline) passedSmoke(img catalog.Image, record artifact.Image) bool {
+	smoke, err := p.dir(img).Smoke()
+	return err == nil && smoke.Passed() && smoke.SHA256 == record.SHA256 && smoke.Identity == record.Identity
+}
