@@ -78,12 +78,12 @@ func (j *job) dependencies() []string {
 }
 
 // seed adds the files that packages read while they are installed.
-func (j *job) seed(ctx context.Context, box *sandbox, links ...entry) error {
+func (j *job) seed(ctx context.Context, box *sandbox, first ...entry) error {
 	entries, err := render("system", nodeData{})
 	if err != nil {
 		return err
 	}
-	entries = slices.Concat(links, entries, localEntries(j.local.Certificates))
+	entries = slices.Concat(first, entries, localEntries(j.local.Certificates))
 	return box.unpack(ctx, func(w io.Writer) error {
 		archive := tar.NewWriter(w)
 		for _, e := range entries {
@@ -108,7 +108,11 @@ func (j *job) bootstrap(ctx context.Context, box *sandbox) error {
 	for _, dir := range []string{"bin", "lib", "lib64", "sbin"} {
 		mergedUsr = append(mergedUsr, directory("usr/"+dir), symlink(dir, "usr/"+dir))
 	}
-	if err := j.seed(ctx, box, mergedUsr...); err != nil {
+	slim, err := render("bootstrap", nodeData{})
+	if err != nil {
+		return err
+	}
+	if err := j.seed(ctx, box, slices.Concat(mergedUsr, slim)...); err != nil {
 		return err
 	}
 	var names []string
@@ -116,7 +120,7 @@ func (j *job) bootstrap(ctx context.Context, box *sandbox) error {
 		names = append(names, p.Name)
 	}
 	// INITRD=No leaves the initramfs to finish.sh, which makes it once instead of at every trigger.
-	err := box.run(ctx, "env", "INITRD=No", "mmdebstrap", "--verbose", "--mode=root", "--format=directory",
+	err = box.run(ctx, "env", "INITRD=No", "mmdebstrap", "--verbose", "--mode=root", "--format=directory",
 		"--variant=essential", "--architectures=amd64", "--include="+strings.Join(names, ","),
 		"--skip=check/empty,check/signed-by,check/qemu,chroot/mount/sys",
 		`--aptopt=APT::Sandbox::User "root"`, "--dpkgopt=force-confold",
@@ -126,8 +130,7 @@ func (j *job) bootstrap(ctx context.Context, box *sandbox) error {
 	if err != nil {
 		return fmt.Errorf("installing packages: %w", err)
 	}
-	return box.run(ctx, "rm", "-f", "root/etc/apt/sources.list",
-		"root/etc/apt/apt.conf.d/99mmdebstrap", "root/etc/dpkg/dpkg.cfg.d/99mmdebstrap")
+	return box.chroot(ctx, "sh", "-c", script("after-bootstrap.sh"))
 }
 
 func (j *job) writeIndex(ctx context.Context, path string) error {

@@ -5,8 +5,11 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strconv"
+	"strings"
 
+	"github.com/nodekiln/nodekiln/internal/catalog"
 	"github.com/nodekiln/nodekiln/internal/ext4"
 	"github.com/nodekiln/nodekiln/internal/imagestore"
 	"github.com/nodekiln/nodekiln/internal/progress"
@@ -71,12 +74,24 @@ func (j *job) addImagesAndBoot(ctx context.Context, root ext4.FS, data nodeData)
 		if err := addEntries(editor, boot); err != nil {
 			return err
 		}
-		return imagestore.Write(ctx, editor, j.fetched, j.date(), j.work.Path)
+		return imagestore.Write(ctx, editor, j.fetched, imagestore.Options{Date: j.date(), Work: j.work.Path, UnpackedOnly: j.controlPlane()})
 	})
 	if err != nil {
 		return err
 	}
 	return root.Check(ctx)
+}
+
+// controlPlane lists kubeadm's images except pause. They only ever run on
+// overlayfs, so a second, compressed copy of each would be dead weight.
+func (r *recipe) controlPlane() []string {
+	var refs []string
+	for _, image := range r.inputs.Images {
+		if !strings.Contains(image.Ref, "/pause:") && !slices.Contains(r.Images, catalog.PrePull{Ref: image.Ref}) {
+			refs = append(refs, image.Ref)
+		}
+	}
+	return refs
 }
 
 // runHooks runs them in the unpacked tree, and makes a new file system of the

@@ -15,6 +15,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -49,9 +50,18 @@ type blob struct {
 	labels map[string]string
 }
 
-// Write adds the fetched images to tree, dated date. It keeps temporary files in work.
-func Write(ctx context.Context, tree Tree, fetched lock.Fetched, date time.Time, work string) error {
-	s := &store{tree: tree, paths: fetched.Paths, date: date, images: fetched.Images}
+// Options are those of Write.
+type Options struct {
+	Date time.Time // of every record
+	Work string    // a folder for temporary files
+	// UnpackedOnly names the images whose compressed layers are left out, as with containerd's
+	// discard_unpacked_layers. They run, but cannot be exported or unpacked for another snapshotter.
+	UnpackedOnly []string
+}
+
+// Write adds the fetched images to tree.
+func Write(ctx context.Context, tree Tree, fetched lock.Fetched, o Options) error {
+	s := &store{tree: tree, paths: fetched.Paths, date: o.Date, images: fetched.Images}
 	for _, dir := range []*tar.Header{
 		directory(root, 0o700), directory(metadataDir, 0o711), directory(contentDir+"/ingest", 0o755),
 		directory(snapshotsDir, 0o700), directory(snapshotsDir+"/snapshots", 0o700),
@@ -61,7 +71,7 @@ func Write(ctx context.Context, tree Tree, fetched lock.Fetched, date time.Time,
 		}
 	}
 	for _, image := range fetched.Images {
-		if err := s.addImage(ctx, image); err != nil {
+		if err := s.addImage(ctx, image, !slices.Contains(o.UnpackedOnly, image.Ref)); err != nil {
 			return fmt.Errorf("container image %s: %w", image.Ref, err)
 		}
 	}
@@ -70,13 +80,13 @@ func Write(ctx context.Context, tree Tree, fetched lock.Fetched, date time.Time,
 			return err
 		}
 	}
-	if err := s.addDatabase(metadataDir+"/meta.db", s.metadata(), work); err != nil {
+	if err := s.addDatabase(metadataDir+"/meta.db", s.metadata(), o.Work); err != nil {
 		return err
 	}
-	return s.addDatabase(snapshotsDir+"/metadata.db", s.snapshotter(), work)
+	return s.addDatabase(snapshotsDir+"/metadata.db", s.snapshotter(), o.Work)
 }
 
-func (s *store) addImage(ctx context.Context, image lock.FetchedImage) error {
+func (s *store) addImage(ctx context.Context, image lock.FetchedImage, keepLayers bool) error {
 	diffIDs, err := readDiffIDs(s.paths[image.Config.SHA256])
 	if err != nil {
 		return err
@@ -90,8 +100,10 @@ func (s *store) addImage(ctx context.Context, image lock.FetchedImage) error {
 		if top, err = s.snapshot(ctx, top, layer, diffIDs[i]); err != nil {
 			return fmt.Errorf("layer %s: %w", digest(layer), err)
 		}
-		s.label(layer, "containerd.io/uncompressed", diffIDs[i])
-		s.label(image.Manifest, keeps+"content.l."+strconv.Itoa(i), digest(layer))
+		if keepLayers {
+			s.label(layer, "containerd.io/uncompressed", diffIDs[i])
+			s.label(image.Manifest, keeps+"content.l."+strconv.Itoa(i), digest(layer))
+		}
 	}
 	s.label(image.Config, keeps+"snapshot.overlayfs", top.chainID)
 	s.label(image.Manifest, keeps+"content.config", digest(image.Config))

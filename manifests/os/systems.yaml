@@ -68,7 +68,7 @@ systems:
     archives:
       - {name: debian, label: Debian, url: "http://ftp.debian.org/debian", suites: [trixie, trixie-updates], components: [main]}
       - {name: debian-security, label: Debian-Security, url: "http://security.debian.org/debian-security", suites: [trixie-security], components: [main]}
-    packages: [grub-cloud-amd64, linux-image-cloud-amd64, login, systemd-resolved]
+    packages: [grub-cloud-amd64, linux-image-cloud-amd64, linux-sysctl-defaults, login, systemd-resolved]
     components: *components
     efi: *debian-efi
 
