@@ -2,6 +2,7 @@ package glance
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -164,7 +165,7 @@ func (r record) noted(property string) []string {
 // addClearance records why the image may be used.
 func (c *Change) addClearance(cleared artifact.Clearance) error {
 	if !storable(cleared.Waiver, 1000) {
-		return fmt.Errorf("the reason for --waive-smoke must have at most 1000 characters, and no emoji, which Glance refuses")
+		return errors.New("the reason for --waive-smoke must have at most 1000 characters, and no emoji, which Glance refuses")
 	}
 	facts := map[string]string{
 		propKey: cleared.Key, propSmoke: "", propSmoke + "_waiver": cleared.Waiver,

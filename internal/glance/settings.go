@@ -121,15 +121,20 @@ func (s settings) add(entry map[string]yaml.Node, path string) error {
 	return s.add(auth, path)
 }
 
-// addEnvironment lets OS_* choose how a cloud is reached, but only fill the gaps in who logs in.
+// addEnvironment follows the openstack client, in which some variables override the file and
+// others only fill its gaps. Unlike there, one cloud's password never goes to another's Keystone.
 func (s settings) addEnvironment(getenv func(string) string) {
 	variable := func(key string) string { return strings.TrimSuffix(getenv("OS_"+strings.ToUpper(key)), "\r") }
-	for _, key := range []string{"region_name", "interface", "cacert", "cert", "key"} {
+	keystone := func(url string) string { return strings.TrimSuffix(strings.TrimRight(url, "/"), "/v3") }
+	if ours, theirs := s["auth_url"], variable("auth_url"); ours != "" && theirs != "" && keystone(ours) != keystone(theirs) {
+		return
+	}
+	for _, key := range []string{"username", "password", "region_name", "interface", "cacert", "cert", "key"} {
 		s[key] = cmp.Or(variable(key), s[key])
 	}
 	for _, alternatives := range [][]string{
 		{"auth_url"}, {"auth_type"}, {"endpoint_type"}, {"verify", "insecure"}, {"image_endpoint_override"},
-		{"username", "user_id"}, {"password"}, {"token"},
+		{"user_id", "username"}, {"token"},
 		{"project_name", "project_id", "tenant_name", "tenant_id"},
 		{"user_domain_name", "user_domain_id"}, {"project_domain_name", "project_domain_id"},
 		{"domain_name", "domain_id"}, {"default_domain", "default_domain_id", "default_domain_name"},

@@ -25,13 +25,14 @@ var errStalled = errors.New("the upload stands still")
 func (c *Cloud) fill(ctx context.Context, p Plan, id string) (err error) {
 	const maxUploads = 3
 	var (
-		uploads  int
-		sending  bool // Glance took bytes from us in the last upload
-		failure  error
-		announce = true
+		uploads int
+		failure error // of the last upload
+		sending bool  // Glance took bytes from us in the last upload
+		waited  bool
 	)
 	defer func() {
-		if err != nil && !errors.Is(err, errStalled) && (uploads > 0 || announce) {
+		// A stalled record stays, to be looked at. One that we only waited for is another run's.
+		if err != nil && !errors.Is(err, errStalled) && (uploads > 0 || !waited) {
 			err = errors.Join(err, c.abandon(ctx, id, sending))
 		}
 	}()
@@ -46,10 +47,10 @@ func (c *Cloud) fill(ctx context.Context, p Plan, id string) (err error) {
 			return fmt.Errorf("%w: image %s is %s, and has not moved for %s; run this again to replace it, or raise --upload-timeout",
 				errStalled, id, r.Status, p.timeout)
 		case r.filling():
-			if announce {
+			if !waited {
 				progress.Infof(ctx, "%s: waiting for image %s, which is %s", c.name, id, r.Status)
 			}
-			announce, sending = false, false
+			waited, sending = true, false
 		case uploads == maxUploads && failure == nil:
 			return fmt.Errorf("image %s is still queued after %d uploads: Glance does not keep the bytes", id, uploads)
 		case uploads == maxUploads:
@@ -76,6 +77,9 @@ func (c *Cloud) fill(ctx context.Context, p Plan, id string) (err error) {
 // compare deletes a candidate for which Glance has stored other bytes than ours.
 func (c *Cloud) compare(ctx context.Context, r record, img artifact.Image) error {
 	err := r.holds(img.File)
+	if err == nil {
+		return c.patch(ctx, r, Change{Remove: []string{propSent}})
+	}
 	if !errors.Is(err, errOtherBytes) || r.state() != artifact.Candidate {
 		return err
 	}

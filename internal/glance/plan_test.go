@@ -1,0 +1,141 @@
+package glance
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+)
+
+func actions(p Plan) string {
+	var steps []string
+	for _, s := range p.Steps {
+		steps = append(steps, string(s.Action)+" "+s.ImageID)
+	}
+	return strings.Join(steps, ", ")
+}
+
+// stored returns the record that a whole run leaves, after some edits.
+func stored(b *build, id string, state artifact.State, edits ...func(*record)) record {
+	want, err := describe(b.img)
+	must(b.t, err)
+	if state != artifact.Candidate {
+		must(b.t, want.addClearance(b.cleared()))
+	}
+	r := toState(state).appliedTo(want.appliedTo(record{
+		ID: id, Name: b.img.Name, Owner: "us", Visibility: Private, Created: b.img.Built,
+		Status: statusActive, Size: b.img.Size, HashAlgo: "sha512", HashValue: b.img.SHA512,
+	}))
+	for _, edit := range edits {
+		edit(&r)
+	}
+	return r
+}
+
+func TestPlans(t *testing.T) {
+	b, old := newBuild(t), newBuild(t)
+	candidate := func(edits ...func(*record)) record { return stored(b, "a", artifact.Candidate, edits...) }
+	usable := func(edits ...func(*record)) record { return stored(b, "a", artifact.Usable, edits...) }
+	in := func(status string, idle time.Duration) func(*record) {
+		return func(r *record) { r.Status, r.idle = status, idle }
+	}
+	corrupt := func(r *record) { r.HashValue = "ff" }
+	const fresh, replace = "create new, upload new", "delete a, create new, upload new"
+
+	// An expectation that begins with ! is part of an error.
+	for name, tc := range map[string]struct {
+		records          []record
+		publish, promote string
+	}{
+		"nothing":             {nil, fresh, "!nodekiln publish"},
+		"candidate":           {[]record{candidate()}, "", "update a, list a"},
+		"usable":              {[]record{usable()}, "", ""},
+		"queued":              {[]record{candidate(in("queued", 0))}, "upload a", "!queued, not active"},
+		"queued for long":     {[]record{candidate(in("queued", time.Hour))}, replace, "!not active"},
+		"saving":              {[]record{candidate(in("saving", time.Second))}, "wait a", "!not active"},
+		"importing for long":  {[]record{candidate(in("importing", time.Hour))}, replace, "!not active"},
+		"killed":              {[]record{candidate(in("killed", 0))}, replace, "!not active"},
+		"corrupt candidate":   {[]record{candidate(corrupt)}, replace, "!other bytes"},
+		"corrupt, but usable": {[]record{usable(corrupt)}, "!left as it is", "!other bytes"},
+		"wrong size":          {[]record{candidate(func(r *record) { r.Size-- })}, replace, "!other bytes"},
+		"cloud hashes sha256": {[]record{usable(func(r *record) { r.HashAlgo, r.HashValue = "sha256", b.img.SHA256 })}, "", ""},
+		"cloud has no hash":   {[]record{candidate(func(r *record) { r.HashAlgo, r.HashValue = "", "" })}, "!cannot be checked", "!cannot be checked"},
+		"other bytes listed":  {[]record{stored(old, "o", artifact.Usable)}, fresh, "!nodekiln publish"},
+		"rebuild":             {[]record{candidate(), stored(old, "o", artifact.Usable), stored(old, "p", artifact.Superseded)}, "", "update a, hide o, list a"},
+		"rollback":            {[]record{stored(old, "o", artifact.Usable), stored(b, "a", artifact.Superseded)}, "", "hide o, list a"},
+		"two listed":          {[]record{stored(old, "o", artifact.Usable), usable()}, "", "hide o"},
+		"two copies":          {[]record{stored(b, "b", artifact.Candidate), usable()}, "", ""},
+		"hidden by hand":      {[]record{usable(func(r *record) { r.Hidden = true })}, "", "list a"},
+		"listed by hand":      {[]record{candidate(func(r *record) { r.Hidden = false })}, "update a", "update a, list a"},
+		"drift":               {[]record{usable(func(r *record) { delete(r.Properties, "os_distro") })}, "update a", "update a"},
+		"same bytes rebuilt": {[]record{usable(func(r *record) {
+			r.Created, r.Properties[propBuildDate] = r.Created.AddDate(0, -1, 0), "2025-10-31 00:00:00"
+		})}, "", ""},
+		"revoked":            {[]record{stored(b, "a", artifact.Revoked)}, "!revoked", "!revoked"},
+		"revoked by another": {[]record{stored(b, "a", artifact.Revoked, func(r *record) { r.Owner = "them" })}, fresh, "!nodekiln publish"},
+		"tag removed":        {[]record{usable(func(r *record) { r.Tags = nil })}, fresh, "!image a (private, project us)"},
+		"another project's":  {[]record{usable(func(r *record) { r.Owner, r.Visibility = "them", Public })}, fresh, "!image a (public, project them)"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			check := func(want string) func(Plan, error) {
+				return func(p Plan, err error) {
+					if part, refused := strings.CutPrefix(want, "!"); refused {
+						wantError(t, err, part)
+						return
+					}
+					must(t, err)
+					equal(t, "steps", strings.ReplaceAll(actions(p), imageID("us", b.img, 0), "new"), want)
+				}
+			}
+			v := view{cloud: "lab", project: "us", records: tc.records}
+			check(tc.publish)(planPublish(v, b.img, time.Minute))
+			check(tc.promote)(planPromote(v, b.cleared(), ""))
+		})
+	}
+}
+
+func TestPlanAsTextAndJSON(t *testing.T) {
+	b := newBuild(t)
+	b.img.Name, b.img.SHA256 = "n", "00"
+	theirs := record{ID: "t", Name: "n", Owner: "them", Visibility: Private}
+	p, err := planPromote(view{cloud: "lab", project: "us", records: []record{stored(b, "a", artifact.Superseded), theirs}}, b.cleared(), " Public")
+	must(t, err)
+	equal(t, "text", p.String(), `lab: n: update a (record the clearance; visibility public)
+    visibility = public
+lab: n: list a (from superseded to usable)
+    nodekiln_state = "usable"
+    os_hidden = false`)
+	text, err := json.Marshal(p)
+	must(t, err)
+	equal(t, "JSON", string(text), `{"cloud":"lab","name":"n","sha256":"00","image_id":"a","state":"usable","steps":[`+
+		`{"action":"update","image_id":"a","why":"record the clearance; visibility public","change":{"visibility":"public"}},`+
+		`{"action":"list","image_id":"a","why":"from superseded to usable","change":{"set":{"nodekiln_state":"usable"},"hidden":false}}],`+
+		`"warnings":["project them has an image of its own called n (t); whoever sees both, as an admin does, must choose by ID"]}`)
+}
+
+func TestBadInputIsRefusedBeforeAnythingIsSent(t *testing.T) {
+	b := newBuild(t)
+	v := view{project: "us", records: []record{stored(b, "a", artifact.Candidate)}}
+	_, err := planPromote(v, b.cleared(), "everyone")
+	wantError(t, err, "private, shared, community or public")
+	_, err = planPromote(v, artifact.Clearance{Image: b.img, Key: "k", Waiver: "🔥"}, "")
+	wantError(t, err, "emoji")
+	for key, tc := range map[string]struct{ value, want string }{
+		"os_distro": {"ubuntu-jammy", `"debian"`}, "visibility": {"public", "reserved"}, "os_hidden": {"false", "reserved"},
+		"nodekiln_smoke": {"passed", "reserved"}, "min_ram": {"4G", "whole number"}, "note": {"🔥", "emoji"},
+	} {
+		b.img.Glance.Properties = map[string]string{key: tc.value}
+		_, err := planPublish(v, b.img, time.Minute)
+		wantError(t, err, key, tc.want)
+	}
+}
+
+func TestCPUTraitsAreCumulative(t *testing.T) {
+	for baseline, want := range map[string]int{"x86-64-v1": 0, "x86-64-v2": 3, "x86-64-v3": 10, "x86-64-v4": 15} {
+		traits, err := cpuTraits(baseline)
+		must(t, err)
+		equal(t, baseline, len(traits), want)
+	}
+}
