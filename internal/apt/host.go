@@ -16,12 +16,11 @@ import (
 	"github.com/nodekiln/nodekiln/manifests"
 )
 
-// Host is what this machine's own apt knows about reaching archives.
-// It is empty on a machine without apt.
-type Host struct {
-	settings []setting
-	targets  []target
-}
+// Host is how this machine's own apt reaches the network. It is empty on a machine without apt.
+type Host struct{ settings []setting }
+
+// HostArchives is where this machine's own apt gets packages.
+type HostArchives struct{ targets []target }
 
 type setting struct{ key, value string }
 
@@ -32,19 +31,22 @@ type target struct{ label, uri, release, entry string }
 // A site whose archive is frozen has had to turn off the two date checks.
 var inherited = regexp.MustCompile(`(?im)^(Acquire::(?:https?::Proxy[^ ]*|https?::CaInfo|Check-Valid-Until|Check-Date)) "(.+)";$`)
 
-// ReadHost asks this machine's apt for its proxies and archives.
-func ReadHost(ctx context.Context) Host {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
-	defer cancel()
-	ask := func(program string, args ...string) string {
-		out, _ := host.Output(ctx, host.Command(ctx, program, args...))
-		return string(out)
-	}
+// ReadHost asks this machine's apt for its network settings.
+func ReadHost() Host { return Host{parseSettings(ask("apt-config", "dump"))} }
+
+// ReadHostArchives asks this machine's apt where it gets packages. That can take a second.
+func ReadHostArchives() HostArchives {
 	const format = "--format=$(COMPONENT)/$(ARCHITECTURE)|$(LABEL)|$(REPO_URI)|$(RELEASE)|$(SOURCESENTRY)"
-	h := Host{settings: parseSettings(ask("apt-config", "dump"))}
 	// The second form needs no package lists, but knows no labels.
-	h.targets = parseTargets(ask("apt-get", "indextargets", format) + ask("apt-get", "indextargets", "--no-release-info", format))
-	return h
+	return HostArchives{parseTargets(ask("apt-get", "indextargets", format) + ask("apt-get", "indextargets", "--no-release-info", format))}
+}
+
+// ask takes no context: callers keep the answer, so one of them giving up must not spoil it for the rest.
+func ask(program string, args ...string) string {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	out, _ := host.Output(ctx, host.Command(ctx, program, args...))
+	return string(out)
 }
 
 func parseSettings(dump string) (settings []setting) {
@@ -68,8 +70,8 @@ func parseTargets(text string) (targets []target) {
 	return targets
 }
 
-// Archive returns the URL from which the host gets an archive, or else the archive's public one.
-func (h Host) Archive(archive manifests.Archive) string {
+// URL returns the URL from which the host gets an archive, or else the archive's public one.
+func (h HostArchives) URL(archive manifests.Archive) string {
 	for _, t := range h.targets {
 		if uri := direct(t.uri); uri != "" && t.label == archive.Label {
 			return uri

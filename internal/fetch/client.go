@@ -4,7 +4,6 @@ package fetch
 
 import (
 	"cmp"
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -49,8 +48,9 @@ type Client struct {
 	ca        []byte
 	transport *http.Transport
 
-	hostOnce sync.Once
-	host     apt.Host
+	// These ask the host's apt when first needed.
+	aptHost      func() apt.Host
+	hostArchives func() apt.HostArchives
 
 	logins   sync.Map // repository name to *login
 	verified sync.Map // SHA-256 to the fs.FileInfo of the cache entry when it was hashed
@@ -67,7 +67,7 @@ func New(config Config) (c *Client, err error) {
 	config.Backoff = cmp.Or(config.Backoff, time.Second)
 	config.Stall = cmp.Or(config.Stall, time.Minute)
 	config.UserAgent = cmp.Or(config.UserAgent, "nodekiln")
-	c = &Client{config: config}
+	c = &Client{config: config, aptHost: sync.OnceValue(apt.ReadHost), hostArchives: sync.OnceValue(apt.ReadHostArchives)}
 	if config.Mirror != "" {
 		if c.mirror, err = parseRoot(config.Mirror); err != nil {
 			return nil, fmt.Errorf("--mirror: %w", err)
@@ -126,15 +126,9 @@ func proxyChooser() func(*http.Request) (*url.URL, error) {
 	}
 }
 
-// aptHost is read only when needed, since that can take a second.
-func (c *Client) aptHost(ctx context.Context) apt.Host {
-	c.hostOnce.Do(func() { c.host = apt.ReadHost(ctx) })
-	return c.host
-}
-
 // Apt returns the settings with which apt reaches archives as this client does.
-func (c *Client) Apt(ctx context.Context, sources []apt.Source) apt.Config {
-	return apt.Config{Sources: sources, Host: c.aptHost(ctx), CA: c.ca}
+func (c *Client) Apt(sources []apt.Source) apt.Config {
+	return apt.Config{Sources: sources, Host: c.aptHost(), CA: c.ca}
 }
 
 // Offline reports whether the mirror is a folder, from which everything must come.

@@ -111,7 +111,7 @@ func (c *Client) openFile(_ context.Context, s Source, _ request, consume func(r
 
 func (c *Client) openHTTP(ctx context.Context, s Source, r request, consume func(response) error) error {
 	if s.forApt {
-		ctx = context.WithValue(ctx, aptHostKey{}, c.aptHost(ctx))
+		ctx = context.WithValue(ctx, aptHostKey{}, c.aptHost())
 	}
 	address := s.url
 	address.User = nil

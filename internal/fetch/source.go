@@ -1,7 +1,6 @@
 package fetch
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -177,14 +176,14 @@ func sourcesOf(locations []archiveLocation, archive string) []Source {
 }
 
 // Archive returns where to get one of an OS's archives.
-func (c *Client) Archive(ctx context.Context, archive manifests.Archive) (Source, error) {
+func (c *Client) Archive(archive manifests.Archive) (Source, error) {
 	if c.Offline() {
 		return Source{url: *c.mirror}.Join(archive.Name), nil
 	}
 	if sources := sourcesOf(c.archives, archive.Name); len(sources) > 0 {
 		return sources[0], nil
 	}
-	u, err := parseURL(c.aptHost(ctx).Archive(archive))
+	u, err := parseURL(c.hostArchives().URL(archive))
 	if err != nil {
 		return Source{}, err
 	}

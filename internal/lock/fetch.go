@@ -59,7 +59,7 @@ func fetchItems(ctx context.Context, client *fetch.Client, img catalog.Image, in
 	if err != nil {
 		return Fetched{}, nil, err
 	}
-	packages, err := packageItems(ctx, client, img, in.System)
+	packages, err := packageItems(client, img, in.System)
 	if err != nil {
 		return Fetched{}, nil, err
 	}
@@ -165,7 +165,7 @@ func downloadItems(client *fetch.Client, img catalog.Image, downloads []Download
 	return items, nil
 }
 
-func packageItems(ctx context.Context, client *fetch.Client, img catalog.Image, system System) (items []item, err error) {
+func packageItems(client *fetch.Client, img catalog.Image, system System) (items []item, err error) {
 	os, err := manifests.System(system.OS)
 	if err != nil {
 		return nil, err
@@ -175,7 +175,7 @@ func packageItems(ctx context.Context, client *fetch.Client, img catalog.Image, 
 		if i := slices.IndexFunc(os.Archives, func(a manifests.Archive) bool { return a.Name == p.Archive }); i >= 0 {
 			it.mirrorPath, it.advice = path.Join(p.Archive, p.Path), archiveAdvice
 			it.sources = func() (sources []fetch.Source, err error) {
-				archive, err := client.Archive(ctx, os.Archives[i])
+				archive, err := client.Archive(os.Archives[i])
 				for _, root := range append([]fetch.Source{archive}, client.Snapshots(os.Archives[i])...) {
 					sources = append(sources, root.Join(p.Path))
 				}

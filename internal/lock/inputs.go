@@ -20,7 +20,7 @@ type Download struct {
 
 // Image is a container image.
 type Image struct {
-	Ref    string `yaml:"ref"`    // the name that it has on the node
+	Ref    string `yaml:"ref"`    // the name that it has on the node; from the catalog it may end in @sha256:HEX
 	Digest string `yaml:"digest"` // sha256:HEX of the index or manifest that Ref named
 }
 

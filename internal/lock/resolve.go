@@ -25,6 +25,8 @@ type Resolver struct {
 	Cache  string
 	// BaseStatus returns /var/lib/dpkg/status from a base disk.
 	BaseStatus func(ctx context.Context, diskPath string) ([]byte, error)
+
+	keyring string // in place of the OS's, since tests cannot sign with a distribution's key
 }
 
 // Options say what to resolve beyond what is missing.
@@ -37,7 +39,7 @@ type Options struct {
 
 // Resolve returns a lock with what images need and nothing else. It keeps the entries of old,
 // which may be nil, and needs no network if those suffice. If something fails, it
-// returns all that succeeded together with the errors, and an entry that it could not refresh stays.
+// returns all that succeeded together with the errors, and drops nothing.
 func (r Resolver) Resolve(ctx context.Context, old *Lock, images []catalog.Image, o Options) (*Lock, error) {
 	run := &resolution{Resolver: r, options: o, lock: old.clone(), old: old.clone()}
 	if len(o.Only) == 0 {

@@ -56,23 +56,24 @@ func (r *resolution) resolveGroup(ctx context.Context, group []needs) (last erro
 }
 
 func (r *resolution) openIndex(ctx context.Context, n needs) (*apt.Index, error) {
+	n.os.Keyring.Path = cmp.Or(r.keyring, n.os.Keyring.Path)
 	if _, err := os.Stat(n.os.Keyring.Path); err != nil {
 		return nil, fmt.Errorf("its archive cannot be verified without %s; on Debian or Ubuntu, run: sudo apt-get install %s", n.os.Keyring.Path, n.os.Keyring.Package)
 	}
-	sources, err := aptSources(ctx, r.Client, n)
+	sources, err := aptSources(r.Client, n)
 	if err != nil {
 		return nil, err
 	}
-	index, err := apt.Open(ctx, r.Cache, r.Client.Apt(ctx, sources))
+	index, err := apt.Open(ctx, r.Cache, r.Client.Apt(sources))
 	if err != nil && r.Client.Offline() {
 		err = fmt.Errorf("%w\n%s", err, lockOnlineAdvice)
 	}
 	return index, err
 }
 
-func aptSources(ctx context.Context, client *fetch.Client, n needs) (sources []apt.Source, err error) {
+func aptSources(client *fetch.Client, n needs) (sources []apt.Source, err error) {
 	for _, a := range n.os.Archives {
-		at, err := client.Archive(ctx, a)
+		at, err := client.Archive(a)
 		if err != nil {
 			return nil, err
 		}

@@ -44,7 +44,7 @@ func requireUnique[E entry](c *checker, entries []E, label func(E) string) {
 func (l *Lock) validate() *problem {
 	c := &checker{}
 	for _, d := range l.Downloads {
-		c.require(strings.HasPrefix(d.URL, "https://"), d.SHA256, "the URL of %s is not an https URL", d.Name)
+		c.require(strings.HasPrefix(d.URL, "https://"), d.URL, "the URL of %s is not an https URL", d.Name)
 		c.require(hexSHA256.MatchString(d.SHA256), d.URL, "%q is not a SHA-256", d.SHA256)
 	}
 	for _, b := range l.Bases {
