@@ -1,0 +1,56 @@
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+
+export NODEKILN_LAB_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/nodekiln-lab
+export PATH := $(NODEKILN_LAB_CACHE)/tools/bin:$(PATH)
+
+lab := go run ./test/lab/cmd/lab
+e2e := NODEKILN_TEST_LOGS="$(CURDIR)/.lab/test-logs" go test -v -count=1 ./test/e2e
+
+.PHONY: help build demo test test-full test-setup lint unit bench lab lab-down
+
+help: ## Show this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+build: ## Build bin/nodekiln
+	CGO_ENABLED=0 go build -o bin/nodekiln ./cmd/nodekiln
+
+demo: build ## Take Kubernetes 1.34.3 from a catalog to a tested, signed image in a local Glance
+	scripts/setup lab
+	scripts/demo
+
+test: test-setup lint unit ## Set up, lint, and run the unit and end-to-end tests
+	$(e2e) -tags e2e -timeout 45m
+
+test-full: test-setup lint unit ## All of test, and the slower boots: UEFI, Debian 12, base disks, a kernel update
+	$(e2e) -tags e2e,full -timeout 120m
+
+# The only step of a test run that downloads.
+test-setup: build
+	scripts/setup test
+	$(lab) snapshot -- scripts/record-packages
+
+lint: ## Run go vet and the linters
+	scripts/setup test
+	go mod tidy -diff
+	go vet -tags e2e,full ./...
+	golangci-lint run ./...
+	shellcheck .ci/run scripts/* builder/scripts/*
+	actionlint .github/workflows/*.yml
+
+unit: ## Run the tests that build no image
+	go test ./...
+
+bench: ## Compare with diskimage-builder and qemu-img
+	scripts/setup bench
+	$(lab) assemble
+	go run ./test/bench
+
+lab: build ## Start Keystone, Glance and the mirror; then `source .lab/env`
+	scripts/setup lab
+	$(lab) up .lab
+
+lab-down: ## Stop them
+	$(lab) down .lab
