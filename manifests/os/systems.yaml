@@ -80,7 +80,9 @@ systems:
     keyring: &ubuntu-keyring {path: /usr/share/keyrings/ubuntu-archive-keyring.gpg, package: ubuntu-keyring}
     archives:
       - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [jammy, jammy-updates, jammy-security], components: [main, universe]}
-    packages: [grub-pc, linux-image-virtual]
+    # cloud-init writes apt's sources for the release that lsb_release names, but does not depend on it.
+    # Here systemd-resolved is still part of systemd.
+    packages: [grub-pc, linux-image-virtual, lsb-release]
     components: *components
     efi: &ubuntu-efi
       shim: [/usr/lib/shim/shimx64.efi.signed.latest, /usr/lib/shim/shimx64.efi.signed]
@@ -94,6 +96,6 @@ systems:
     keyring: *ubuntu-keyring
     archives:
       - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [noble, noble-updates, noble-security], components: [main, universe]}
-    packages: [grub-pc, linux-image-virtual, systemd-resolved]
+    packages: [grub-pc, linux-image-virtual, lsb-release, systemd-resolved]
     components: *components
     efi: *ubuntu-efi
