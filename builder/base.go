@@ -3,8 +3,10 @@ package builder
 import (
 	"archive/tar"
 	"context"
+	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"path"
 	"strings"
 
@@ -14,32 +16,40 @@ import (
 )
 
 // BaseStatus returns dpkg's status file from a base disk, for resolving packages on top of it.
-func (b *Builder) BaseStatus(ctx context.Context, disk string) ([]byte, error) {
+func (b *Builder) BaseStatus(ctx context.Context, disk, osName string) ([]byte, error) {
 	work, err := scratch.New(ctx, b.Cache, "base")
 	if err != nil {
 		return nil, err
 	}
 	defer work.Remove()
-	base, err := diskimage.Open(ctx, disk, work.Path)
+	base, err := openBase(ctx, disk, osName, work.Path)
 	if err != nil {
-		return nil, fmt.Errorf("the base disk: %w", err)
+		return nil, err
 	}
 	return base.Root.ReadFile(ctx, dpkgStatus)
 }
 
+// openBase refuses a disk that no image could be made of.
+func openBase(ctx context.Context, disk, osName, work string) (diskimage.Disk, error) {
+	base, err := diskimage.Open(ctx, disk, work)
+	if err != nil {
+		return base, fmt.Errorf("the base disk: %w", err)
+	}
+	if err := checkOS(ctx, base.Root, osName); err != nil {
+		return base, err
+	}
+	fstab, err := base.Root.ReadFile(ctx, "/etc/fstab")
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return base, err
+	}
+	return base, checkMounts(string(fstab), base.Boot != nil)
+}
+
 // installOnBase takes the base disk's files, not its partitions: every image has the same layout.
 func (j *job) installOnBase(ctx context.Context, box *sandbox, disk string) error {
-	base, err := diskimage.Open(ctx, disk, box.dir)
+	base, err := openBase(ctx, disk, j.OS, box.dir)
 	if err != nil {
-		return fmt.Errorf("the base disk: %w", err)
-	}
-	if err := checkOS(ctx, base.Root, j.os); err != nil {
 		return err
-	}
-	if fstab, err := base.Root.ReadFile(ctx, "/etc/fstab"); err == nil {
-		if err := checkMounts(string(fstab), base.Boot != nil); err != nil {
-			return err
-		}
 	}
 	if err := box.unpack(ctx, func(w io.Writer) error { return base.Root.Export(ctx, w) }); err != nil {
 		return err

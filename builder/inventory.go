@@ -10,7 +10,6 @@ import (
 	"github.com/nodekiln/nodekiln/internal/artifact"
 	"github.com/nodekiln/nodekiln/internal/ext4"
 	"github.com/nodekiln/nodekiln/internal/lock"
-	"github.com/nodekiln/nodekiln/manifests"
 )
 
 const (
@@ -20,7 +19,7 @@ const (
 
 // inventory reads from the file system what is really installed.
 func (r *recipe) inventory(ctx context.Context, root ext4.FS) (contents, error) {
-	if err := checkOS(ctx, root, r.os); err != nil {
+	if err := checkOS(ctx, root, r.OS); err != nil {
 		return contents{}, err
 	}
 	status, err := root.ReadFile(ctx, dpkgStatus)
@@ -31,14 +30,14 @@ func (r *recipe) inventory(ctx context.Context, root ext4.FS) (contents, error) 
 	return contents{packages, r.listComponents(packages)}, nil
 }
 
-func checkOS(ctx context.Context, root ext4.FS, want manifests.OS) error {
+func checkOS(ctx context.Context, root ext4.FS, want string) error {
 	text, err := root.ReadFile(ctx, osRelease)
 	if err != nil {
 		return err
 	}
 	value := func(key string) string { return strings.Trim(field(string(text), key+"="), `"'`) }
-	if got := value("ID") + "-" + value("VERSION_ID"); got != want.Name {
-		return fmt.Errorf("the catalog says %s, but the image's os-release says %s; correct `os` or `base`", want.Name, got)
+	if got := value("ID") + "-" + value("VERSION_ID"); got != want {
+		return fmt.Errorf("the catalog says %s, but the image's os-release says %s; correct `os` or `base`", want, got)
 	}
 	return nil
 }

@@ -123,18 +123,13 @@ func storable(text string, limit int) bool {
 	return utf8.RuneCountInString(text) <= limit && !strings.ContainsFunc(text, func(r rune) bool { return r > 0xffff })
 }
 
-// cpuTraits names the Nova traits of a baseline. SSE3 is left out: libvirt
-// reports it under another name, so that no host would match.
+// cpuTraits names the Nova traits of a baseline.
 func cpuTraits(baseline string) ([]string, error) {
-	level := slices.Index([]string{"x86-64-v1", "x86-64-v2", "x86-64-v3", "x86-64-v4"}, baseline)
-	if level < 0 {
+	level := manifests.CPU(baseline)
+	if level.Name == "" {
 		return nil, fmt.Errorf("unknown cpu %q", baseline)
 	}
-	return slices.Concat([][]string{
-		{"SSSE3", "SSE41", "SSE42"},
-		{"AVX", "AVX2", "BMI", "BMI2", "F16C", "FMA3", "ABM"},
-		{"AVX512F", "AVX512BW", "AVX512CD", "AVX512DQ", "AVX512VL"},
-	}[:level]...), nil
+	return level.Traits, nil
 }
 
 // repair returns what an existing record lacks. What others have added stays.

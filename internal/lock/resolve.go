@@ -23,8 +23,8 @@ const connections = 8
 type Resolver struct {
 	Client *fetch.Client
 	Cache  string
-	// BaseStatus returns /var/lib/dpkg/status from a base disk.
-	BaseStatus func(ctx context.Context, diskPath string) ([]byte, error)
+	// BaseStatus returns /var/lib/dpkg/status from a base disk, which must be of that OS.
+	BaseStatus func(ctx context.Context, diskPath, osName string) ([]byte, error)
 
 	keyring string // in place of the OS's, since tests cannot sign with a distribution's key
 }

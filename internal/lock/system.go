@@ -128,7 +128,7 @@ func (r *resolution) installedOnBase(ctx context.Context, n needs) ([]byte, erro
 	if _, err := getBase(ctx, r.Client, n.image.Base, "sha256:"+base.SHA256); err != nil {
 		return nil, err
 	}
-	status, err := r.BaseStatus(ctx, r.Client.Path(base.SHA256))
+	status, err := r.BaseStatus(ctx, r.Client.Path(base.SHA256), n.image.OS)
 	if err == nil && len(status) == 0 {
 		err = errors.New("it has none; is it a Debian or Ubuntu disk?")
 	}

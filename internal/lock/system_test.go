@@ -170,7 +170,7 @@ func TestBase(t *testing.T) {
 	}
 	resolve := func(img catalog.Image) (*Lock, error) {
 		r := w.resolver()
-		r.BaseStatus = func(_ context.Context, path string) ([]byte, error) {
+		r.BaseStatus = func(_ context.Context, path, _ string) ([]byte, error) {
 			if filepath.Base(path) != sumOf("disk") {
 				t.Errorf("asked about %s", path)
 			}

@@ -58,7 +58,7 @@ func (s *site) glance(cloud string) *gophercloud.ServiceClient {
 	s.check(err)
 	provider, err := config.NewProviderClient(s.Context(), auth)
 	s.check(err)
-	client, err := gopenstack.NewImageV2(s.Context(), provider, endpoint)
+	client, err := gopenstack.NewImageV2(provider, endpoint)
 	s.check(err)
 	return client
 }
