@@ -16,6 +16,10 @@ import (
 	"github.com/nodekiln/nodekiln/internal/host"
 )
 
+// ours ends the name of every work folder. The cache may be a folder in which
+// the user has a work/ of their own, and a sweep must not take what is in it.
+const ours = ".nodekiln"
+
 // Dir is a private work folder.
 type Dir struct {
 	Path string // absolute
@@ -38,7 +42,7 @@ func New(ctx context.Context, cache, purpose string) (*Dir, error) {
 		return nil, err
 	}
 	sweep(parent)
-	path, err := os.MkdirTemp(parent, purpose+"-")
+	path, err := os.MkdirTemp(parent, purpose+"-*"+ours)
 	if err != nil {
 		return nil, err
 	}
@@ -76,6 +80,9 @@ func (d *Dir) Remove() {
 func sweep(parent string) {
 	entries, _ := os.ReadDir(parent)
 	for _, entry := range entries {
+		if !entry.IsDir() || filepath.Ext(entry.Name()) != ours {
+			continue
+		}
 		d := open(filepath.Join(parent, entry.Name()))
 		if abandoned, _ := d.lock.TryLock(); abandoned {
 			d.Remove()
