@@ -11,6 +11,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 
@@ -60,7 +61,7 @@ func Open(ctx context.Context, path, work string) (Disk, error) {
 		}
 	}
 	if disk.Root.Path == "" {
-		return Disk{}, errors.Join(ctx.Err(), errors.New("it has no ext4 root file system; it must be a qcow2 or raw disk, not an archive, and use neither LVM, XFS nor Btrfs"))
+		return Disk{}, errors.Join(ctx.Err(), errors.New("it has no ext4 root file system; it must be a qcow2 or raw disk, not truncated or in an archive, and use neither LVM, XFS nor Btrfs"))
 	}
 	return disk, nil
 }
@@ -74,7 +75,26 @@ func expand(ctx context.Context, path, work string) error {
 	if path, err = filepath.Abs(path); err != nil {
 		return err
 	}
-	return run(ctx, work, "qemu-img", "convert", "-f", format, "-O", "raw", path, "raw")
+	if format == "qcow2" {
+		if err := checkWhole(ctx, path); err != nil {
+			return err
+		}
+	}
+	if err := run(ctx, work, "qemu-img", "convert", "-f", format, "-O", "raw", path, "raw"); err != nil {
+		return fmt.Errorf("expanding it failed; is it truncated? %w", err)
+	}
+	return nil
+}
+
+// checkWhole catches a qcow2 file that was cut short, whose missing clusters QEMU would read as zeros.
+func checkWhole(ctx context.Context, path string) error {
+	const onlyWastesSpace = 3
+	err := run(ctx, "", "qemu-img", "check", "-q", "-f", "qcow2", path)
+	var exit *exec.ExitError
+	if errors.As(err, &exit) && exit.ExitCode() != onlyWastesSpace {
+		return fmt.Errorf("it is truncated or damaged; get it again: %w", err)
+	}
+	return ctx.Err()
 }
 
 // formatOf reads the header itself, because QEMU would open any file of the host that the header names.
