@@ -71,7 +71,7 @@ func (a *app) trimCommand() *cobra.Command {
 		Example: "  nodekiln cache trim\n  nodekiln cache trim --days 7 --max-gib 10 --dry-run\n  nodekiln cache trim --all",
 		Args:    cobra.NoArgs,
 	}
-	days := cmd.Flags().Uint16("days", 30, "remove what has not been used for this many days")
+	days := cmd.Flags().Uint16("days", 30, "remove what has not been used for this `number` of days")
 	maxGiB := cmd.Flags().Float64("max-gib", 0, "go on until the cache is no larger than this")
 	all := cmd.Flags().Bool("all", false, "remove everything")
 	dryRun := cmd.Flags().Bool("dry-run", false, "print what would go, and remove nothing")

@@ -8,6 +8,7 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
+	"slices"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
@@ -62,6 +63,8 @@ func Run(ctx context.Context, args []string, env Env) int {
 	if err == nil {
 		return exitDone
 	}
+	// The parser stops at the first mistake, perhaps before it has come to this flag.
+	a.json = a.json || !a.started && slices.Contains(args, "--json")
 	a.complain(err)
 	if !a.started {
 		fmt.Fprintf(a.Err, "Run `%s --help` for usage.\n", cmd.CommandPath())
@@ -107,11 +110,27 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	root.InitDefaultCompletionCmd()
-	if completion, _, err := root.Find([]string{"completion"}); err == nil {
-		completion.Example = "  source <(nodekiln completion bash)"
-	}
+	tightenBuiltIns(root)
 	return root
+}
+
+// tightenBuiltIns makes cobra's own commands refuse a mistyped word, where they would print help and exit 0.
+func tightenBuiltIns(root *cobra.Command) {
+	root.InitDefaultCompletionCmd()
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			cmd.Example = "  source <(nodekiln completion bash)"
+			cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+		case "help":
+			cmd.Example = "  nodekiln help cache trim"
+			cmd.Args = func(_ *cobra.Command, topic []string) error {
+				_, _, err := root.Find(topic)
+				return err
+			}
+		}
+	}
 }
 
 // version is the module's, which Go derives from the tag or commit.

@@ -52,6 +52,9 @@ func (g *globals) complete(env Env) error {
 	if f.Snapshot == nil {
 		f.Snapshot = strings.Fields(env.get("NODEKILN_OS_SNAPSHOT"))
 	}
+	if g.catalog == "" {
+		return errors.New("--catalog is empty; give a file")
+	}
 	if g.out == "" {
 		return errors.New("--out is empty; give a folder")
 	}

@@ -61,6 +61,9 @@ func diskAt(path string) (string, error) {
 		return path, err
 	}
 	record, err := artifact.Dir(path).Image()
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", fmt.Errorf("%s holds no %s; give a disk file, or an image's own folder such as out/NAME", path, artifact.ImageFile)
+	}
 	return artifact.Dir(path).Disk(record), err
 }
 

@@ -2,12 +2,15 @@ package pipeline
 
 import (
 	"context"
+	"errors"
+	"io/fs"
 	"os"
 	"slices"
 
 	"github.com/nodekiln/nodekiln/internal/artifact"
 	"github.com/nodekiln/nodekiln/internal/catalog"
 	"github.com/nodekiln/nodekiln/internal/lock"
+	"github.com/nodekiln/nodekiln/internal/progress"
 	"github.com/nodekiln/nodekiln/internal/sign"
 )
 
@@ -27,7 +30,10 @@ type PlannedImage struct {
 
 // Plan reads only local files, and takes their word.
 func (p *Pipeline) Plan(ctx context.Context) Plan {
-	l, _ := lock.Load(p.lockPath())
+	l, err := lock.Load(p.lockPath())
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		progress.Warnf(ctx, "cannot tell which images are outdated: %v", err)
+	}
 	plan := Plan{Images: []PlannedImage{}}
 	for _, img := range p.images {
 		planned := PlannedImage{Identity: identity(img), Stage: "none"}

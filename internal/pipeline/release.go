@@ -120,7 +120,8 @@ func (p *Pipeline) previewStages(r Release, l *lock.Lock, todo work) []stage {
 		{name: "smoke", run: func(_ context.Context, img catalog.Image) (Step, error) { return plannedIf(untested(img)), nil }},
 		{name: "sign", run: func(ctx context.Context, img catalog.Image) (Step, error) {
 			_, err := sign.Gate(ctx, p.dir(img), r.Signer.Keys(), "")
-			return plannedIf(untested(img) || err != nil || !sign.Current(p.dir(img))), nil
+			signed := err == nil && sign.Current(p.dir(img))
+			return plannedIf(untested(img) || !signed), nil
 		}},
 	}
 	promotions := r.Target.each("promote", func(ctx context.Context, cloud *glance.Cloud, img catalog.Image) (glance.Plan, error) {

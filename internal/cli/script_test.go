@@ -1,0 +1,124 @@
+package cli
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"flag"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+)
+
+var update = flag.Bool("update", false, "rewrite docs/commands.md and the scripts' expected output")
+
+func TestMain(m *testing.M) {
+	testscript.Main(m, map[string]func(){"nodekiln": func() {
+		os.Exit(Run(context.Background(), os.Args[1:], Env{In: os.Stdin, Out: os.Stdout, Err: os.Stderr, Lookup: os.LookupEnv}))
+	}})
+}
+
+func TestScripts(t *testing.T) {
+	empty := httptest.NewServer(http.NotFoundHandler())
+	t.Cleanup(empty.Close)
+	testscript.Run(t, testscript.Params{
+		Dir: "testdata/script", UpdateScripts: *update, RequireExplicitExec: true,
+		Setup: func(env *testscript.Env) error {
+			// Whatever a script asks of the network, it asks of this server.
+			env.Setenv("EMPTY_SERVER", empty.Listener.Addr().String())
+			for _, name := range []string{"NODEKILN_MIRROR", "NODEKILN_OS_ARCHIVE", "NODEKILN_OS_SNAPSHOT"} {
+				env.Setenv(name, empty.URL)
+			}
+			env.Setenv("OS_CLIENT_CONFIG_FILE", env.WorkDir+"/clouds.yaml")
+			env.Setenv("NODEKILN_CACHE", env.WorkDir+"/cache")
+			return nil
+		},
+		Cmds: map[string]func(*testscript.TestScript, bool, []string){
+			"exits": exits, "json": jsonHas, "built": built, "smoked": smoked, "age": age,
+		},
+	})
+}
+
+// exits CODE ARGS... runs nodekiln. With --json, standard output must be one JSON value.
+func exits(ts *testscript.TestScript, _ bool, args []string) {
+	code := 0
+	var exit *exec.ExitError
+	if err := ts.Exec("nodekiln", args[1:]...); errors.As(err, &exit) {
+		code = exit.ExitCode()
+	} else {
+		ts.Check(err)
+	}
+	if strconv.Itoa(code) != args[0] {
+		ts.Fatalf("exit code %d, want %s", code, args[0])
+	}
+	if args[len(args)-1] == "--json" && !json.Valid([]byte(ts.ReadFile("stdout"))) {
+		ts.Fatalf("standard output is not JSON")
+	}
+}
+
+// json PATH TEXT looks at a value such as images.0.name in standard output. A list also has a length.
+func jsonHas(ts *testscript.TestScript, _ bool, args []string) {
+	var value any
+	ts.Check(json.Unmarshal([]byte(ts.ReadFile("stdout")), &value))
+	for key := range strings.SplitSeq(args[0], ".") {
+		switch within := value.(type) {
+		case map[string]any:
+			value = within[key]
+		case []any:
+			if i, err := strconv.Atoi(key); err == nil && i < len(within) {
+				value = within[i]
+			} else if key == "length" {
+				value = len(within)
+			}
+		default:
+			ts.Fatalf("%s: %v has no %s", args[0], value, key)
+		}
+	}
+	if got := fmt.Sprint(value); got != args[1] {
+		ts.Fatalf("%s is %s, want %s", args[0], got, args[1])
+	}
+}
+
+func folderOf(ts *testscript.TestScript, version string) artifact.Dir {
+	return artifact.In(ts.MkAbs("out"), "debian-13-kube-v"+version)
+}
+
+// built VERSION CONTENT makes up what a build leaves in out/.
+func built(ts *testscript.TestScript, _ bool, args []string) {
+	dir, disk := folderOf(ts, args[0]), []byte(args[1])
+	img := artifact.Image{
+		Schema:   artifact.Schema,
+		Identity: artifact.Identity{Name: "debian-13-kube-v" + args[0], Kubernetes: args[0], Variant: "default", OS: "debian-13", CPU: "x86-64-v1"},
+		File:     artifact.File{Format: "qcow2", Size: int64(len(disk)), SHA256: fmt.Sprintf("%x", sha256.Sum256(disk))},
+	}
+	ts.Check(errors.Join(artifact.WriteFile(dir.Disk(img), disk), artifact.WriteJSON(dir.File(artifact.ImageFile), img)))
+}
+
+// smoked VERSION RESULT makes up a smoke record for the built bytes.
+func smoked(ts *testscript.TestScript, _ bool, args []string) {
+	dir, result := folderOf(ts, args[0]), artifact.Outcome(args[1])
+	img, err := dir.Image()
+	ts.Check(err)
+	ts.Check(artifact.WriteJSON(dir.File(artifact.SmokeFile), artifact.Smoke{
+		Schema: artifact.Schema, Identity: img.Identity, SHA256: img.SHA256, Result: result,
+		Checks: []artifact.Check{{Suite: "base", Name: "pod-runs", Result: result}},
+	}))
+}
+
+// age DAYS FILE dates a file back.
+func age(ts *testscript.TestScript, _ bool, args []string) {
+	days, err := strconv.Atoi(args[0])
+	ts.Check(err)
+	ts.Check(os.Chtimes(ts.MkAbs(args[1]), time.Time{}, time.Now().AddDate(0, 0, -days)))
+}

@@ -1,0 +1,103 @@
+package pipeline
+
+import (
+	"crypto/sha256"
+	"crypto/sha512"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/fetch"
+	"github.com/nodekiln/nodekiln/internal/sign"
+)
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func equal[T comparable](t testing.TB, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("got  %v\nwant %v", got, want)
+	}
+}
+
+func wantError(t testing.TB, err error, part string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), part) {
+		t.Errorf("got error %v, want one with %q", err, part)
+	}
+}
+
+// project is a catalog of some 1.34 releases, whose mirror is an empty folder.
+func project(t *testing.T, versions string) *Pipeline {
+	t.Helper()
+	dir := t.TempDir()
+	config := Config{
+		Catalog: filepath.Join(dir, "versions.yaml"), Out: filepath.Join(dir, "out"),
+		Fetch: fetch.Config{Cache: filepath.Join(dir, "cache"), Mirror: t.TempDir()},
+	}
+	must(t, os.WriteFile(config.Catalog, []byte(`schema: 1
+defaults: {os: debian-13, containerd: 2.3.2, runc: 1.4.3, cni: 1.9.1}
+series: {"1.34": {versions: [`+versions+`]}}`), 0o600))
+	p, err := Open(t.Context(), config)
+	must(t, err)
+	return p
+}
+
+// pretendBuild leaves a small raw disk where a build would leave the image.
+func pretendBuild(t *testing.T, p *Pipeline, img catalog.Image, content string) artifact.Image {
+	t.Helper()
+	disk := make([]byte, 64<<10)
+	copy(disk[1024:], img.Name+content)
+	// Later releases of Glance look for a partition table in a raw disk.
+	disk[450], disk[454] = 0x83, 1
+	binary.LittleEndian.PutUint16(disk[510:], 0xaa55)
+	record := artifact.Image{Schema: artifact.Schema, Identity: identity(img), Drivers: img.Drivers, File: artifact.File{
+		Format: "raw", Size: int64(len(disk)), VirtualSize: int64(len(disk)),
+		SHA256: fmt.Sprintf("%x", sha256.Sum256(disk)), SHA512: fmt.Sprintf("%x", sha512.Sum512(disk)),
+	}}
+	must(t, artifact.WriteFile(p.dir(img).Disk(record), disk))
+	must(t, artifact.WriteJSON(p.dir(img).File(artifact.ImageFile), record))
+	return record
+}
+
+func pretendSmoke(t *testing.T, p *Pipeline, img catalog.Image, result artifact.Outcome) {
+	t.Helper()
+	record, err := p.built(img)
+	must(t, err)
+	must(t, artifact.WriteJSON(p.dir(img).File(artifact.SmokeFile), artifact.Smoke{
+		Schema: artifact.Schema, Identity: record.Identity, SHA256: record.SHA256, Result: result,
+		Checks: []artifact.Check{{Suite: "base", Name: "pod-runs", Result: result}},
+	}))
+}
+
+func newSigner(t *testing.T) *sign.Signer {
+	t.Helper()
+	key := filepath.Join(t.TempDir(), "cosign.key")
+	must(t, sign.Keygen(key, key+".pub", nil))
+	signer, err := sign.LoadSigner(key, nil)
+	must(t, err)
+	return signer
+}
+
+// results gives each image's results in order, with a bar between images.
+func results(r Report) string {
+	var images []string
+	for _, image := range r.Images {
+		var words []string
+		for _, step := range image.Steps {
+			words = append(words, string(step.Result))
+		}
+		images = append(images, strings.Join(words, " "))
+	}
+	return strings.Join(images, " | ")
+}

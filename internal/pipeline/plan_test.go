@@ -1,0 +1,48 @@
+package pipeline
+
+import (
+	"os"
+	"testing"
+
+	"github.com/nodekiln/nodekiln/internal/artifact"
+)
+
+func TestPlanFollowsTheFiles(t *testing.T) {
+	p := project(t, "1.34.3")
+	img, dir := p.images[0], p.dir(p.images[0])
+	at := func(want string) {
+		t.Helper()
+		equal(t, p.Plan(t.Context()).Images[0].Stage, want)
+	}
+	at("none")
+	record := pretendBuild(t, p, img, "first")
+	at("built")
+	pretendSmoke(t, p, img, artifact.Failed)
+	at("built")
+	pretendSmoke(t, p, img, artifact.Passed)
+	at("smoked")
+	_, err := p.Sign(t.Context(), newSigner(t))
+	must(t, err)
+	at("signed")
+	must(t, dir.RecordReceipt(t.Context(), artifact.Receipt{Cloud: "east", SHA256: record.SHA256, State: artifact.Candidate}))
+	at("published")
+	must(t, dir.RecordReceipt(t.Context(), artifact.Receipt{Cloud: "west", SHA256: record.SHA256, State: artifact.Usable}))
+	at("promoted")
+
+	// No evidence carries over to other bytes.
+	pretendBuild(t, p, img, "second")
+	at("built")
+	pretendSmoke(t, p, img, artifact.Passed)
+	at("smoked")
+	must(t, os.Truncate(dir.Disk(record), 1000))
+	at("none")
+}
+
+func TestImageOfAnotherBaselineIsNotTaken(t *testing.T) {
+	p := project(t, "1.34.3")
+	pretendBuild(t, p, p.images[0], "")
+	p.images[0].CPU = "x86-64-v3"
+	_, err := p.built(p.images[0])
+	wantError(t, err, "x86-64-v3), but")
+	equal(t, p.Plan(t.Context()).Images[0].Stage, "none")
+}
