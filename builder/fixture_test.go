@@ -1,0 +1,90 @@
+package builder
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/catalog"
+	"github.com/nodekiln/nodekiln/internal/ext4"
+	"github.com/nodekiln/nodekiln/internal/lock"
+	"github.com/nodekiln/nodekiln/internal/scratch"
+	"github.com/nodekiln/nodekiln/test/need"
+)
+
+func must(t testing.TB, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func equal[T comparable](t testing.TB, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func wantError(t testing.TB, err error, part string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), part) {
+		t.Errorf("got error %v, want one with %q", err, part)
+	}
+}
+
+func contains(t testing.TB, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("no %q in:\n%s", part, text)
+		}
+	}
+}
+
+// saved puts content in a file, in a new folder each time.
+func saved(t testing.TB, content string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "file")
+	must(t, os.WriteFile(path, []byte(content), 0o600))
+	return path
+}
+
+func plainImage() catalog.Image {
+	return catalog.Image{Name: "debian-13-kube-v1.34.3", Kubernetes: "1.34.3", Series: "1.34", Variant: "default", Settings: catalog.Settings{
+		OS: "debian-13", CPU: "x86-64-v1", Containerd: "2.3.2", Datasources: []string{"ConfigDrive", "OpenStack"},
+		DiskSize: rootOffset + smallRoot + tailSize, Format: "qcow2",
+	}}
+}
+
+func plainInputs() lock.Inputs {
+	return lock.Inputs{Pause: "registry.k8s.io/pause:3.10.1", System: lock.System{Date: time.Date(2025, 6, 1, 0, 0, 0, 0, time.UTC)}}
+}
+
+func recipeOf(t *testing.T, img catalog.Image) *recipe {
+	t.Helper()
+	r, err := newRecipe(t.Context(), img, plainInputs(), "test")
+	must(t, err)
+	return r
+}
+
+func newJob(t *testing.T) *job {
+	t.Helper()
+	work, err := scratch.New(t.Context(), t.TempDir(), "test")
+	must(t, err)
+	t.Cleanup(work.Remove)
+	return &job{recipe: recipeOf(t, plainImage()), work: work}
+}
+
+const smallRoot = 160 * mib
+
+func newRoot(t *testing.T, j *job, entries ...entry) ext4.FS {
+	t.Helper()
+	need.Programs(t, "mke2fs", "debugfs")
+	root := j.fileSystem("root.ext4")
+	must(t, root.Create(t.Context(), smallRoot, rootLabel, j.uuid("root").String()))
+	must(t, edit(t.Context(), root, func(editor *ext4.Editor) error { return addEntries(editor, entries) }))
+	return root
+}

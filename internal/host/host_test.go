@@ -1,0 +1,72 @@
+package host
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestRequireNamesAllThatIsMissing(t *testing.T) {
+	must(t, Require(Program{"sh", "dash"}))
+	err := Require(Program{"absent-a", "two"}, Program{"sh", "dash"}, Program{"absent-b", "one"}, Program{"absent-c", "two"}, Program{"absent-a", "two"})
+	const want = "missing programs: absent-a, absent-b, absent-c; on Debian or Ubuntu, run: sudo apt-get install one two"
+	if err == nil || err.Error() != want {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestFailureEndsWithTheLastLines(t *testing.T) {
+	out, err := Output(t.Context(), Command(t.Context(), "sh", "-c", "echo result; seq 5000 >&2; exit 3"))
+	if string(out) != "result\n" || err == nil || !strings.HasPrefix(err.Error(), "sh: exit status 3\n4986\n") || !strings.HasSuffix(err.Error(), "\n5000") {
+		t.Errorf("got %q, %v", out, err)
+	}
+}
+
+func TestCancellationEndsGrandchildren(t *testing.T) {
+	r, w, err := os.Pipe()
+	must(t, err)
+	defer r.Close()
+	must(t, r.SetReadDeadline(time.Now().Add(time.Minute)))
+	ctx, cancel := context.WithCancelCause(t.Context())
+	defer cancel(nil)
+	cmd := Command(ctx, "sh", "-c", "sleep 120 & echo; wait")
+	cmd.Stdout = w
+	ended := make(chan error, 1)
+	go func() { ended <- Run(ctx, cmd) }()
+	_, err = r.Read(make([]byte, 1))
+	must(t, err)
+
+	cause := errors.New("told to stop")
+	cancel(cause)
+	if err := <-ended; !errors.Is(err, cause) {
+		t.Errorf("got %v", err)
+	}
+	// The pipe ends only when sleep, which inherited it, is gone too.
+	w.Close()
+	_, err = io.ReadAll(r)
+	must(t, err)
+}
+
+func TestAskHidesTheEnvironment(t *testing.T) {
+	t.Setenv("COSIGN_PASSWORD", "hunter2")
+	download, as := filepath.Join(t.TempDir(), "download"), filepath.Join(t.TempDir(), "kubelet")
+	must(t, os.WriteFile(download, []byte("#!/bin/sh\necho \"$1$COSIGN_PASSWORD\"\n"), 0o600))
+	if out, err := Ask(t.Context(), download, as, "a b"); err != nil || string(out) != "a b\n" {
+		t.Errorf("got %q, %v", out, err)
+	}
+	if _, err := os.Stat(as); err == nil {
+		t.Error("the copy is still there")
+	}
+}
