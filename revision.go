@@ -19,7 +19,7 @@ func BuilderRevision() string {
 	sum := sha256.New()
 	// Embedded files cannot fail to read.
 	_ = fs.WalkDir(builderSource, ".", func(path string, entry fs.DirEntry, _ error) error {
-		if !entry.IsDir() && !strings.HasSuffix(path, "_test.go") {
+		if !entry.IsDir() && !strings.HasSuffix(path, "_test.go") && !strings.Contains(path, "/testdata/") {
 			text, _ := builderSource.ReadFile(path)
 			fmt.Fprintf(sum, "%s %d\n%s", path, len(text), text)
 		}

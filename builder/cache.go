@@ -1,6 +1,8 @@
 package builder
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"io/fs"
 	"os"
@@ -28,7 +30,8 @@ func CachedSystems(cache string) ([]CachedSystem, error) {
 	}
 	var systems []CachedSystem
 	for _, folder := range folders {
-		if !folder.IsDir() {
+		// The cache may be a folder that holds other things too.
+		if key, err := hex.DecodeString(folder.Name()); err != nil || len(key) != sha256.Size || !folder.IsDir() {
 			continue
 		}
 		s := CachedSystem{Key: folder.Name(), entry: systemEntry(filepath.Join(systemsDir(cache), folder.Name()))}

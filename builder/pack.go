@@ -2,14 +2,11 @@ package builder
 
 import (
 	"archive/tar"
-	"bufio"
 	"context"
 	"errors"
 	"io"
 	"os"
-	"path"
 	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/nodekiln/nodekiln/internal/ext4"
@@ -27,25 +24,16 @@ func (j *job) pack(ctx context.Context, tree string, root ext4.FS, size int64, k
 		return "", err
 	}
 	err = edit(ctx, root, func(editor *ext4.Editor) error {
-		archive := tar.NewReader(bufio.NewReaderSize(f, 1<<20))
-		for {
-			h, err := archive.Next()
-			if errors.Is(err, io.EOF) {
-				return addEntries(editor, cloneIdentity())
-			} else if err != nil {
-				return err
-			}
-			name := path.Clean("/" + h.Name)
-			if leftover(name, h.Typeflag == tar.TypeDir) && !slices.Contains(keep, name) {
-				continue
-			}
-			if version, ok := strings.CutPrefix(name, "/boot/vmlinuz-"); ok && sortable(version) > sortable(kernel) {
+		err := cleaned(f, keep, func(h *tar.Header, content io.Reader) error {
+			if version, ok := strings.CutPrefix(absolute(h.Name), "/boot/vmlinuz-"); ok && sortable(version) > sortable(kernel) {
 				kernel = version
 			}
-			if err := editor.Add(h, archive); err != nil {
-				return err
-			}
+			return editor.Add(h, content)
+		})
+		if err != nil {
+			return err
 		}
+		return addEntries(editor, cloneIdentity())
 	})
 	if err == nil && kernel == "" {
 		err = errors.New("the image has no kernel in /boot")

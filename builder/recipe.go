@@ -40,12 +40,11 @@ func newRecipe(ctx context.Context, img catalog.Image, in lock.Inputs, revision 
 // date is the time of everything in the image.
 func (r *recipe) date() time.Time { return r.inputs.System.Date.UTC() }
 
-// key changes with any input of the image, but not with where on the host the inputs lie.
+// key changes with any input of the image, but not with where on the host the local files lie.
 func (r *recipe) key() string {
 	img := r.Image
 	img.EOL = time.Time{}
 	img.CACertificates, img.Files, img.Hooks, img.AptRepositories = nil, nil, nil, nil
-	img.Base.URL = ""
 	return hashOf(struct {
 		Revision string
 		Image    catalog.Image

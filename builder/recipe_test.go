@@ -66,8 +66,8 @@ func TestKeyChangesWithEverySetting(t *testing.T) {
 		if field := fields[path]; field != nil {
 			*field = valid[path]
 		}
-		// A base is known by its digest, and the end of life is not in the image.
-		matters := path != ".Settings.Base.URL" && path != ".EOL"
+		// The end of life is in neither the image nor its record.
+		matters := path != ".EOL"
 		equal(t, path+" changes the key", recipeOf(t, img).key() != before, matters)
 	})
 }

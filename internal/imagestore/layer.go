@@ -131,14 +131,13 @@ func (u unpacker) entry(from *tar.Header, content io.Reader) error {
 		return err
 	}
 	if base == ".wh..wh..opq" {
-		u.opaque[parent] = true
-		return u.add(parent, u.dirHeader(parent), nil)
+		return u.makeOpaque(parent)
 	}
 	if hidden, ok := strings.CutPrefix(base, ".wh."); ok {
 		if hidden == "" || hidden == "." || hidden == ".." {
 			return errors.New("a whiteout with no name")
 		}
-		return u.add(path.Join(parent, hidden), &tar.Header{Typeflag: tar.TypeChar}, nil)
+		return u.hide(path.Join(parent, hidden))
 	}
 	h := *from
 	if h.Typeflag == tar.TypeLink {
@@ -153,6 +152,24 @@ func (u unpacker) entry(from *tar.Header, content io.Reader) error {
 	}
 	u.size += (h.Size + 4095) &^ 4095
 	return u.add(name, &h, content)
+}
+
+// hide applies a whiteout, which concerns only the layers below: what this one has under the name stays.
+func (u unpacker) hide(name string) error {
+	switch kind, exists := u.kinds[name]; {
+	case !exists:
+		// The device stands in until this layer brings something else, and a directory must then be opaque.
+		u.opaque[name] = true
+		return u.tree.Add(&tar.Header{Typeflag: tar.TypeChar, Name: path.Join(u.base, name)}, nil)
+	case kind == tar.TypeDir:
+		return u.makeOpaque(name)
+	}
+	return nil
+}
+
+func (u unpacker) makeOpaque(dir string) error {
+	u.opaque[dir] = true
+	return u.add(dir, u.dirHeader(dir), nil)
 }
 
 // ensureDir makes a missing parent. It refuses a symbolic link, which could lead out of the layer.
@@ -196,7 +213,7 @@ func (u unpacker) add(name string, from *tar.Header, content io.Reader) error {
 			h.PAXRecords[key] = value
 		}
 	}
-	if u.opaque[name] {
+	if u.opaque[name] && h.Typeflag == tar.TypeDir {
 		h.PAXRecords[xattr+"trusted.overlay.opaque"] = "y"
 	}
 	return u.tree.Add(&h, content)

@@ -64,6 +64,20 @@ func TestLayersBecomeOverlayFolders(t *testing.T) {
 	}
 }
 
+func TestAWhiteoutHidesOnlyLowerLayers(t *testing.T) {
+	tree := newCache(t).add("example.org/app:1", layer(t,
+		regular(".wh.before"), regular("before/new"), regular("after/new"), regular(".wh.after"), regular("file"), regular(".wh.file"),
+	)).write()
+	for _, dir := range []string{"before", "after"} {
+		if n := tree[inSnapshot(1, dir)]; n.Typeflag != tar.TypeDir || n.PAXRecords[xattr+"trusted.overlay.opaque"] != "y" {
+			t.Errorf("%s: %+v", dir, n)
+		}
+	}
+	if n := tree[inSnapshot(1, "file")]; n.Typeflag != tar.TypeReg {
+		t.Errorf("the layer's own file: %+v", n)
+	}
+}
+
 func TestSharedLayersAreStoredOnce(t *testing.T) {
 	base, app := layer(t, regular("base")), layer(t, regular("app"))
 	// On another parent, the same layer is another snapshot.
