@@ -1,7 +1,7 @@
 // Package lab is a stand-in for the world on loopback: a mirror of upstream's
 // downloads and container images, a snapshot of the OS archive, and an OpenStack.
 //
-// Only Assemble and Snapshot download anything. See docs/lab.md.
+// Only Assemble, Snapshot and Archive download anything. See docs/lab.md.
 package lab
 
 import (

@@ -43,15 +43,7 @@ func (c Cache) Snapshot(ctx context.Context, name string, args ...string) error 
 	if err := dropOldIndexes(c.snapshotDir(), time.Now()); err != nil {
 		return err
 	}
-	// Without apt, or before its first update, the list is empty and Debian's own hosts serve.
-	targets, _ := host.Output(ctx, host.Command(ctx, "apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"))
-	server := httptest.NewServer(recorder{
-		dir:      c.snapshotDir(),
-		archives: archives(string(targets)),
-		client:   aptClient(ctx),
-		next:     mirror,
-		warn:     func(err error) { progress.Warnf(ctx, "snapshot: %v", err) },
-	})
+	server := httptest.NewServer(newRecorder(ctx, c.snapshotDir(), mirror))
 	defer server.Close()
 
 	cmd := exec.CommandContext(ctx, name, args...)
@@ -60,6 +52,23 @@ func (c Cache) Snapshot(ctx context.Context, name string, args ...string) error 
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 30 * time.Second
 	return cmd.Run()
+}
+
+// Archive serves Debian's archives from dir, into which it first downloads what is missing.
+func Archive(ctx context.Context, dir string) http.Handler {
+	return newRecorder(ctx, dir, mirror{dir})
+}
+
+func newRecorder(ctx context.Context, dir string, next http.Handler) recorder {
+	// Without apt, or before its first update, the list is empty and Debian's own hosts serve.
+	targets, _ := host.Output(ctx, host.Command(ctx, "apt-get", "indextargets", "--format", "$(LABEL) $(REPO_URI)"))
+	return recorder{
+		dir:      dir,
+		archives: archives(string(targets)),
+		client:   aptClient(ctx),
+		next:     next,
+		warn:     func(err error) { progress.Warnf(ctx, "snapshot: %v", err) },
+	}
 }
 
 // archives maps each archive's path in the mirror to its URL, given apt's "LABEL URI" lines.

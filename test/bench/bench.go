@@ -1,0 +1,155 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"gopkg.in/yaml.v3"
+
+	"github.com/nodekiln/nodekiln/internal/host"
+	"github.com/nodekiln/nodekiln/internal/scratch"
+	"github.com/nodekiln/nodekiln/test/lab"
+)
+
+const (
+	mib = 1 << 20
+	gib = 1 << 30
+
+	release      = "1.34.3"
+	otherRelease = "1.33.4"
+	few, many    = 2, 20
+)
+
+// bench is one run, with its work folder and its servers.
+type bench struct {
+	options
+	results         results
+	dir             string
+	mirror, archive *httptest.Server
+	downloads       *downloadClock
+}
+
+func newBench(ctx context.Context, o options) (*bench, error) {
+	programs := []host.Program{{Name: "qemu-img", Package: "qemu-utils"}}
+	if o.peer {
+		programs = append(programs, peerPrograms()...)
+	}
+	if err := host.Require(programs...); err != nil {
+		return nil, err
+	}
+	cache, err := lab.DefaultCache()
+	if err != nil {
+		return nil, err
+	}
+	mirror, err := cache.Mirror()
+	if err != nil {
+		return nil, err
+	}
+	temp, err := filepath.Abs(os.TempDir())
+	if err != nil {
+		return nil, err
+	}
+	b := &bench{options: o}
+	if b.dir, err = os.MkdirTemp(temp, "nodekiln-bench-"); err != nil {
+		return nil, err
+	}
+	b.downloads = &downloadClock{dir: b.file("archive"), next: lab.Archive(ctx, b.file("archive"))}
+	b.mirror, b.archive = httptest.NewServer(mirror), httptest.NewServer(b.downloads)
+	return b, nil
+}
+
+func (b *bench) close(ctx context.Context) error {
+	b.mirror.Close()
+	b.archive.Close()
+	// A build that was killed leaves files of its user namespace, which only this can remove.
+	_ = scratch.Sweep(context.WithoutCancel(ctx), b.file("cache"))
+	return os.RemoveAll(b.dir)
+}
+
+func (b *bench) file(name ...string) string { return filepath.Join(b.dir, filepath.Join(name...)) }
+
+// prepare leaves a cache that holds all the downloads and nothing else.
+func (b *bench) prepare(ctx context.Context) error {
+	compile := host.Command(ctx, "go", "build", "-o", b.file("nodekiln"), "github.com/nodekiln/nodekiln/cmd/nodekiln")
+	if err := host.Run(ctx, compile); err != nil {
+		return err
+	}
+	text, err := catalogText()
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(b.file("versions.yaml"), text, 0o644); err != nil {
+		return err
+	}
+	if err := writeRandom(b.file("random"), 0); err != nil {
+		return err
+	}
+	if err := host.Run(ctx, b.nodekiln(ctx, "lock")); err != nil {
+		return err
+	}
+	return host.Run(ctx, b.nodekiln(ctx, "fetch", "--variant=default"))
+}
+
+func (b *bench) nodekiln(ctx context.Context, args ...string) *exec.Cmd {
+	cmd := host.Command(ctx, b.file("nodekiln"), args...)
+	cmd.Dir = b.dir
+	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "NODEKILN_") }),
+		"NODEKILN_CACHE="+b.file("cache"), "NODEKILN_MIRROR="+b.mirror.URL, "NODEKILN_OS_ARCHIVE="+b.archive.URL)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd.WaitDelay = time.Minute
+	return cmd
+}
+
+// catalogText is the lab's catalog, on the newest Debian that the peer knows, with the cases' variants.
+func catalogText() ([]byte, error) {
+	type settings = map[string]any
+	var c struct {
+		Schema           int
+		Defaults         settings
+		Variants, Series map[string]settings
+	}
+	if err := yaml.Unmarshal([]byte(lab.Catalog), &c); err != nil {
+		return nil, err
+	}
+	c.Defaults["os"] = "debian-12"
+	c.Defaults["runc"] = "distro" // the lab's own needs Debian 13
+	c.Variants = map[string]settings{
+		"avx2":  {"cpu": "x86-64-v3"},
+		"large": {"disk_size": "64GiB", "files": []settings{{"path": "/opt/random", "source": "random"}}},
+	}
+	for i, name := range sites() {
+		c.Variants[name] = settings{"sysctls": settings{"vm.max_map_count": 262144 + i}}
+	}
+	c.Series[release[:strings.LastIndex(release, ".")]]["variants"] = append(sites(), "default", "avx2", "large")
+	return yaml.Marshal(c)
+}
+
+// sites names variants that differ in one setting.
+func sites() (names []string) {
+	for i := range few + many {
+		names = append(names, fmt.Sprintf("site%02d", i))
+	}
+	return names
+}
+
+func writeRandom(path string, size int64) error {
+	f, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if _, err := io.CopyN(f, rand.NewChaCha8([32]byte{}), size); err != nil {
+		return err
+	}
+	return f.Close()
+}

@@ -1,0 +1,49 @@
+package main
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/nodekiln/nodekiln/internal/catalog"
+)
+
+func TestEveryTargetCanBeMetMissedOrSkipped(t *testing.T) {
+	against := func(ours sample) results {
+		other := &sample{time: 10 * time.Second, size: 100}
+		return results{
+			peer: other, convertRelease: other, convertVariant: other, few: other,
+			cold: &ours, release: &ours, variant: &ours, unchanged: &ours, many: &ours, large: &ours,
+		}
+	}
+	for verdict, r := range map[string]results{
+		"met":        against(sample{time: 900 * time.Millisecond, size: 105, memory: 299 * mib}),
+		"**missed**": against(sample{time: 11 * time.Second, size: 106, memory: 300 * mib, cacheGrowth: mib}),
+		"skipped":    {},
+	} {
+		var table strings.Builder
+		r.printTargets(&table)
+		if strings.Count(table.String(), "| "+verdict+" |\n") != len(r.targets()) {
+			t.Errorf("want %s in every row of\n%s", verdict, &table)
+		}
+	}
+}
+
+func TestCatalogHasTheImagesThatTheCasesBuild(t *testing.T) {
+	text, err := catalogText()
+	if err != nil {
+		t.Fatal(err)
+	}
+	c, err := catalog.Parse("versions.yaml", text)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for version, variants := range map[string][]string{otherRelease: {"default"}, release: append(sites(), "default", "avx2", "large")} {
+		for _, variant := range variants {
+			images, err := c.Select(catalog.Selection{Versions: []string{version}, Variants: []string{variant}})
+			if err != nil || len(images) != 1 || images[0].Name != imageName(version, variant) {
+				t.Errorf("%s %s: got %v, %v", version, variant, images, err)
+			}
+		}
+	}
+}
