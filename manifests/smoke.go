@@ -16,6 +16,7 @@ type SmokeValues struct {
 	KubeadmAPI      string // v1beta3 or v1beta4
 	ImageRepository string
 	Pause           string
+	Emulated        bool
 }
 
 // Smoke fills in one file of the smoke folder. Its blanks are written <% so %>,

@@ -33,14 +33,14 @@ func judgeNode(n node) (string, error) {
 	return "", fmt.Errorf("%s is Ready but has no InternalIP", n.Metadata.Name)
 }
 
-// create insists, since pods are refused until the controller manager has made their service account.
-func (c *cluster) create(ctx context.Context, resource, file string) error {
+// send insists, since pods are refused until the controller manager has made their service account.
+func (c *cluster) send(ctx context.Context, method, path, file string) error {
 	manifest, err := manifests.Smoke(file, c.values)
 	if err != nil {
 		return err
 	}
 	_, err = poll(ctx, func() (string, error) {
-		_, err := c.api.do(ctx, http.MethodPost, defaultNamespace+resource, manifest)
+		_, err := c.api.do(ctx, method, path, manifest)
 		return "", err
 	})
 	return err
@@ -48,8 +48,15 @@ func (c *cluster) create(ctx context.Context, resource, file string) error {
 
 // checkPod starts the whole workload, so that its parts come up side by side.
 func (c *cluster) checkPod(ctx context.Context) (string, error) {
-	for _, object := range [][2]string{{"services", "service.yaml"}, {"pods", "server.yaml"}, {"pods", "client.yaml"}} {
-		if err := c.create(ctx, object[0], object[1]); err != nil {
+	for _, step := range []struct{ method, path, file string }{
+		// With no CPU request, kube-proxy starves for as long as the control plane is busy.
+		{http.MethodPatch, systemApps + "daemonsets/kube-proxy", "kube-proxy.patch.json"},
+		{http.MethodPatch, systemApps + "deployments/coredns", "coredns.patch.json"},
+		{http.MethodPost, defaultNamespace + "services", "service.yaml"},
+		{http.MethodPost, defaultNamespace + "pods", "server.yaml"},
+		{http.MethodPost, defaultNamespace + "pods", "client.yaml"},
+	} {
+		if err := c.send(ctx, step.method, step.path, step.file); err != nil {
 			return "", err
 		}
 	}

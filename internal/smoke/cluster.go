@@ -26,6 +26,7 @@ func startCluster(ctx context.Context, dir string, img artifact.Image, spec vm.S
 	if err != nil {
 		return nil, err
 	}
+	values.Emulated = spec.Accel != vm.KVM
 	login, err := vm.NewLogin()
 	if err != nil {
 		return nil, err

@@ -60,6 +60,8 @@ func logSymptoms() []symptom {
 		{regexp.MustCompile(`\[ERROR ([^\]]+)\]: (.*)`), "kubeadm's preflight check ${1} failed: ${2}"},
 		{regexp.MustCompile(`\b(kubeadm|kubelet|containerd|runc|ctr): not found`), "${1} is not installed, or not on root's PATH"},
 		{regexp.MustCompile(`(?i)no space left on device`), "the root file system is full"},
+		{regexp.MustCompile(`kube-apiserver check failed at .*(deadline exceeded|handshake timeout)`),
+			"the control plane timed out on itself, as it does when the host is too busy to emulate it; try again on idle cores, or with KVM"},
 	}
 }
 

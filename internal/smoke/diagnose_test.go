@@ -48,6 +48,7 @@ func TestDiagnose(t *testing.T) {
 		{"etcd keeps crashing", logs{pods: "This program can only be run on AMD64 processors with v3 microarchitecture support."}, "newer CPU"},
 		{"gave up", logs{console: "traps: kubelet[9] trap invalid opcode ip:1"}, "newer CPU"},
 		{"\t[ERROR FileExisting-conntrack]: conntrack not found in system path", logs{}, "FileExisting-conntrack failed: conntrack not found"},
+		{`kube-apiserver check failed at https://10.0.2.15:6443/livez: Get "x": context deadline exceeded`, logs{}, "host is too busy"},
 		{"sh: 1: kubeadm: not found", logs{}, "kubeadm is not installed"},
 		{`the console shows "Kernel panic - not syncing: x"`, logs{containerd: plugin}, "the usual"},
 	} {

@@ -72,12 +72,20 @@ func userData(values manifests.SmokeValues, login vm.Login, keys pki) ([]byte, e
 		}
 		files = append(files, rootFile(f.path, "0640", content))
 	}
+	bootCmd := []string{"echo '" + userDataMarker + "' > /dev/ttyS0"}
+	if values.Emulated {
+		tuning, err := manifests.Smoke("emulation.sh", values)
+		if err != nil {
+			return nil, err
+		}
+		bootCmd = append(bootCmd, string(tuning))
+	}
 	config, err := yaml.Marshal(struct {
 		BootCmd    []string `yaml:"bootcmd"`
 		WriteFiles []file   `yaml:"write_files"`
 		RunCmd     []string `yaml:"runcmd"`
 	}{
-		BootCmd:    []string{"echo '" + userDataMarker + "' > /dev/ttyS0"},
+		BootCmd:    bootCmd,
 		WriteFiles: files,
 		RunCmd: []string{
 			"sh /run/nodekiln/network.sh",

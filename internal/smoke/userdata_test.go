@@ -19,6 +19,7 @@ func TestUserDataIsAsClusterAPIWritesIt(t *testing.T) {
 		img.Kubernetes, img.Inputs.ImageRepository = kubernetes, "mirror.example:5000/k8s"
 		values, err := valuesFor(img)
 		must(t, err)
+		values.Emulated = true
 		login, err := vm.NewLogin()
 		must(t, err)
 		keys, err := newPKI()

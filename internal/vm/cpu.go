@@ -44,14 +44,14 @@ func Accelerators(choice string) ([]string, error) {
 	}
 	err := usableKVM("/dev/kvm", "/proc/cpuinfo")
 	switch {
-	case choice == KVM && err != nil:
-		return nil, fmt.Errorf("KVM is not usable here: %w; use the accelerator tcg or auto", err)
-	case choice == KVM:
+	case err == nil && choice == KVM:
 		return []string{KVM}, nil
-	case err != nil:
-		return []string{TCG}, nil
+	case err == nil:
+		return []string{KVM, TCG}, nil
+	case choice == KVM:
+		return nil, fmt.Errorf("KVM is not usable here: %w; use the accelerator tcg or auto", err)
 	}
-	return []string{KVM, TCG}, nil
+	return []string{TCG}, nil //nolint:nilerr // Auto does without KVM
 }
 
 var virtualisation = regexp.MustCompile(`(?m)^flags\s*:.* (vmx|svm)( |$)`)

@@ -20,6 +20,8 @@ scheduler:
   extraArgs: {leader-elect: "false"}
 <%- else %>
 encryptionAlgorithm: ECDSA-P256
+apiServer:
+  extraEnvs: [{name: GOGC, value: "300"}]
 controllerManager:
   extraArgs: [{name: leader-elect, value: "false"}]
 scheduler:

@@ -14,8 +14,4 @@ spec:
           $SIG{PIPE} = "IGNORE";
           my $listener = IO::Socket::INET->new(LocalPort => 8080, Listen => 16) or die "listen: $!";
           while (my $peer = $listener->accept) { print $peer "hello from $ENV{HOSTNAME}\n"; close $peer }
-      readinessProbe:
-        tcpSocket: {port: 8080}
-        periodSeconds: 2
-        timeoutSeconds: 10
       <% template "host-programs" . %>
