@@ -19,6 +19,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/catalog"
 	"github.com/nodekiln/nodekiln/internal/ext4"
 	"github.com/nodekiln/nodekiln/internal/fetch"
+	"github.com/nodekiln/nodekiln/internal/imagestore"
 	"github.com/nodekiln/nodekiln/internal/lock"
 	"github.com/nodekiln/nodekiln/internal/progress"
 	"github.com/nodekiln/nodekiln/internal/scratch"
@@ -90,6 +91,8 @@ type job struct {
 	tools   []artifact.Tool
 	work    *scratch.Dir
 	log     io.Writer
+
+	plainLayers func() imagestore.Plain
 }
 
 func (b *Builder) build(ctx context.Context, r *recipe, dir artifact.Dir, log io.Writer) (artifact.Image, error) {
@@ -107,6 +110,14 @@ func (b *Builder) build(ctx context.Context, r *recipe, dir artifact.Dir, log io
 	}
 	defer work.Remove()
 	j := &job{recipe: r, fetched: fetched, cache: b.Cache, tools: tools, work: work, log: log}
+
+	// Most of what follows uses one core, and this gives the others work.
+	var ahead sync.WaitGroup
+	ctx, stop := context.WithCancel(ctx)
+	defer ahead.Wait()
+	defer stop()
+	j.plainLayers = sync.OnceValue(func() imagestore.Plain { return imagestore.Decompress(ctx, fetched, work.Path) })
+	ahead.Go(func() { j.plainLayers() })
 
 	if err := j.checkKubelet(ctx); err != nil {
 		return artifact.Image{}, err

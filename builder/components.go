@@ -116,9 +116,9 @@ func (r *recipe) listComponents(packages []artifact.Package) []artifact.Componen
 	return list
 }
 
-// upstreamVersion finds 1.7.24 in a package's 1:1.7.24~ds1-6.
+// upstreamVersion finds 1.7.24 in a package's 1:1.7.24~ds1-6, or in 2.0.0+really1.7.24-1.
 func upstreamVersion(version string) string {
-	if match := regexp.MustCompile(`^(?:\d+:)?(\d+(?:\.\d+)*)`).FindStringSubmatch(version); match != nil {
+	if match := regexp.MustCompile(`^(?:\d+:)?(?:.*really)?(\d+(?:\.\d+)*)`).FindStringSubmatch(version); match != nil {
 		return match[1]
 	}
 	return version

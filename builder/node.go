@@ -74,7 +74,9 @@ func (j *job) addImagesAndBoot(ctx context.Context, root ext4.FS, data nodeData)
 		if err := addEntries(editor, boot); err != nil {
 			return err
 		}
-		return imagestore.Write(ctx, editor, j.fetched, imagestore.Options{Date: j.date(), Work: j.work.Path, UnpackedOnly: j.controlPlane()})
+		return imagestore.Write(ctx, editor, j.fetched, imagestore.Options{
+			Date: j.date(), Work: j.work.Path, Plain: j.plainLayers(), UnpackedOnly: j.controlPlane(),
+		})
 	})
 	if err != nil {
 		return err

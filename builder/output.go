@@ -11,6 +11,8 @@ import (
 	"io/fs"
 	"os"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/nodekiln/nodekiln/internal/artifact"
 	"github.com/nodekiln/nodekiln/internal/evidence"
 	"github.com/nodekiln/nodekiln/internal/progress"
@@ -63,10 +65,10 @@ func writeDisk(ctx context.Context, path string, file artifact.File, disk qcow2.
 	defer f.Close()
 	sum256, sum512 := sha256.New(), sha512.New()
 	if file.Format == "raw" {
-		err = qcow2.WriteRaw(ctx, f, io.MultiWriter(sum256, sum512), disk)
+		err = qcow2.WriteRaw(ctx, f, fanOut{sum256, sum512}, disk)
 	} else {
 		options.Compression = file.Compression
-		err = qcow2.Write(ctx, io.MultiWriter(f, sum256, sum512), disk, options)
+		err = qcow2.Write(ctx, fanOut{f, sum256, sum512}, disk, options)
 	}
 	if err != nil {
 		return file, err
@@ -77,6 +79,23 @@ func writeDisk(ctx context.Context, path string, file artifact.File, disk qcow2.
 	}
 	file.Size, file.SHA256, file.SHA512 = info.Size(), fmt.Sprintf("%x", sum256.Sum(nil)), fmt.Sprintf("%x", sum512.Sum(nil))
 	return file, f.Close()
+}
+
+// fanOut is an io.MultiWriter whose writers work side by side.
+type fanOut []io.Writer
+
+func (writers fanOut) Write(p []byte) (int, error) {
+	var group errgroup.Group
+	for _, w := range writers {
+		group.Go(func() error {
+			_, err := w.Write(p)
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return 0, err
+	}
+	return len(p), nil
 }
 
 // writeCompanions writes the files that follow from the record, where they are missing or differ.

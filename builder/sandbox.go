@@ -73,7 +73,7 @@ func needsUserNamespace() bool { return os.Geteuid() != 0 }
 // checkNamespaces explains a host that will not let the sandbox work.
 func checkNamespaces(ctx context.Context) error {
 	// Switching to nobody proves that the range of subordinate IDs is wide enough.
-	probe := append(namespaces(), "chroot", "--userspec=65534:65534", "/", "true")
+	probe := append(namespaces(), "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "/bin/true")
 	if err := host.Run(ctx, host.Command(ctx, "unshare", probe...)); err != nil {
 		return fmt.Errorf("this machine does not allow the namespaces that a build needs: %w\n"+
 			"A user needs util-linux 2.38 or later and 65536 IDs in /etc/subuid and /etc/subgid "+

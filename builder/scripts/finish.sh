@@ -3,7 +3,6 @@
 # packages that came only as dependencies.
 set -eu
 [ $# = 0 ] || apt-mark auto "$@" >/dev/null
-update-ca-certificates
 for kernel in /boot/vmlinuz-*; do
   update-initramfs -c -k "${kernel#/boot/vmlinuz-}"
 done
@@ -23,3 +22,7 @@ cd /usr/lib/grub/i386-pc
 cp ./*.mod ./*.lst boot.img /boot/grub/i386-pc/
 grub-mkimage -O i386-pc -p '(,gpt3)/boot/grub' -o /boot/grub/i386-pc/core.img \
   biosdisk part_gpt ext2 search normal linux boot smbios test
+# Where grub-pc looks after GRUB, as on Ubuntu, an upgrade must not stop to ask for a device.
+if [ -e /var/lib/dpkg/info/grub-pc.list ]; then
+  printf 'grub-pc grub-pc/%s boolean true\n' cloud_style_installation install_devices_empty | debconf-set-selections
+fi

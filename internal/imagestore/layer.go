@@ -2,21 +2,16 @@ package imagestore
 
 import (
 	"archive/tar"
-	"bufio"
-	"bytes"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
-	"os"
 	"path"
 	"path/filepath"
 	"strings"
-
-	"github.com/klauspost/compress/gzip"
-	"github.com/klauspost/compress/zstd"
 
 	"github.com/nodekiln/nodekiln/internal/lock"
 )
@@ -46,17 +41,11 @@ func (s *store) snapshot(ctx context.Context, parent *snapshot, layer lock.Blob,
 	}
 	s.snapshots = append(s.snapshots, snap)
 
-	f, err := os.Open(s.paths[layer.SHA256])
+	plain, done, err := openLayer(ctx, cmp.Or(s.plain[layer.SHA256], s.paths[layer.SHA256]))
 	if err != nil {
 		return nil, err
 	}
-	defer f.Close()
-	defer context.AfterFunc(ctx, func() { f.Close() })()
-	plain, err := decompress(bufio.NewReaderSize(f, 1<<20))
-	if err != nil {
-		return nil, err
-	}
-	defer plain.Close()
+	defer done()
 	sum := sha256.New()
 	if err := snap.unpack(s.tree, io.TeeReader(plain, sum)); err != nil {
 		return nil, errors.Join(context.Cause(ctx), err)
@@ -65,21 +54,6 @@ func (s *store) snapshot(ctx context.Context, parent *snapshot, layer lock.Blob,
 		return nil, fmt.Errorf("its content is %s, but the image's configuration says %s", got, diffID)
 	}
 	return snap, nil
-}
-
-func decompress(r *bufio.Reader) (io.ReadCloser, error) {
-	magic, _ := r.Peek(4)
-	switch {
-	case bytes.HasPrefix(magic, []byte("\x1f\x8b")):
-		return gzip.NewReader(r)
-	case bytes.Equal(magic, []byte("\x28\xb5\x2f\xfd")):
-		decoder, err := zstd.NewReader(r)
-		if err != nil {
-			return nil, err
-		}
-		return decoder.IOReadCloser(), nil
-	}
-	return io.NopCloser(r), nil
 }
 
 func (snap *snapshot) unpack(tree Tree, layer io.Reader) error {

@@ -38,6 +38,7 @@ type Tree interface {
 type store struct {
 	tree      Tree
 	paths     map[string]string
+	plain     Plain
 	date      time.Time
 	blobs     []*blob
 	snapshots []*snapshot
@@ -54,6 +55,8 @@ type blob struct {
 type Options struct {
 	Date time.Time // of every record
 	Work string    // a folder for temporary files
+	// Plain spares decompressing the layers that it has. It never changes the result.
+	Plain Plain
 	// UnpackedOnly names the images whose compressed layers are left out, as with containerd's
 	// discard_unpacked_layers. They run, but cannot be exported or unpacked for another snapshotter.
 	UnpackedOnly []string
@@ -61,7 +64,7 @@ type Options struct {
 
 // Write adds the fetched images to tree.
 func Write(ctx context.Context, tree Tree, fetched lock.Fetched, o Options) error {
-	s := &store{tree: tree, paths: fetched.Paths, date: o.Date, images: fetched.Images}
+	s := &store{tree: tree, paths: fetched.Paths, plain: o.Plain, date: o.Date, images: fetched.Images}
 	for _, dir := range []*tar.Header{
 		directory(root, 0o700), directory(metadataDir, 0o711), directory(contentDir+"/ingest", 0o755),
 		directory(snapshotsDir, 0o700), directory(snapshotsDir+"/snapshots", 0o700),

@@ -87,7 +87,7 @@ func (in inside) datasources() []string {
 }
 
 func TestDiskMeetsTheNodeContract(t *testing.T) {
-	s := released(t)
+	s := built(t)
 	s.contains("qemu-img check", s.tool("qemu-img", "check", s.disk(image)), "No errors were found")
 	s.contains("qemu-img info", s.tool("qemu-img", "info", s.disk(image)), "compression type: zlib")
 	in := s.look(image)

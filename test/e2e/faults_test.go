@@ -17,7 +17,7 @@ import (
 )
 
 func TestFailedBuildsLeaveNothing(t *testing.T) {
-	released(t)
+	built(t)
 	t.Run("a failed hook", func(t *testing.T) {
 		s := newSite(t, catalogWith(`hooks: [{name: broken, run: "echo no licence server; false; echo not reached"}]`))
 		s.run("lock")
@@ -129,7 +129,7 @@ func TestInterruptions(t *testing.T) {
 	s.interrupt(syscall.SIGKILL, "write qcow2", "build")
 	s.run("build")
 	s.idle()
-	if got, want := s.record(image).SHA256, released(t).record(image).SHA256; got != want {
+	if got, want := s.record(image).SHA256, built(t).record(image).SHA256; got != want {
 		t.Errorf("after a kill, the image is %s, not %s", got, want)
 	}
 }

@@ -72,7 +72,7 @@ func TestFullTooOldACPUIsNamed(t *testing.T) {
 // kernel and GRUB packages again. That runs all that an update runs.
 func TestFullKernelUpdateAndPrePulledImage(t *testing.T) {
 	var files []string
-	for _, p := range released(t).record(image).Inputs.Packages {
+	for _, p := range built(t).record(image).Inputs.Packages {
 		if regexp.MustCompile(`^(linux-image-\d|grub-cloud-amd64$)`).MatchString(p.Name) {
 			files = append(files, "{path: /root/"+p.Name+".deb, source: "+filepath.Join(top, "cache/sha256", p.SHA256)+"}")
 		}

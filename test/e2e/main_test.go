@@ -76,6 +76,26 @@ func siteIn(t *testing.T, dir, catalog string) *site {
 	return s
 }
 
+// once prepares a site that several tests read, for the first that asks.
+func (s *site) once(prepare func()) *site {
+	if os.Mkdir(s.path("begun"), 0o755) == nil {
+		prepare()
+		s.write("begun/done", "")
+	} else if _, err := os.Stat(s.path("begun/done")); err != nil {
+		s.Fatal("what this test builds on has failed in an earlier one")
+	}
+	return s
+}
+
+// built has built 1.34.3, which leaves the operating system in the cache.
+func built(t *testing.T) *site {
+	s := siteIn(t, filepath.Join(top, "built"), lab.Catalog)
+	return s.once(func() {
+		s.run("lock")
+		s.run("build", "1.34.3")
+	})
+}
+
 // catalogWith asks for 1.34.3 with further settings, given as unindented YAML.
 func catalogWith(settings string) string {
 	return "schema: 1\ndefaults: {containerd: 2.3.2, runc: 1.4.1, cni: 1.3.0}\nseries:\n  \"1.34\":\n    versions: [1.34.3]\n    " +

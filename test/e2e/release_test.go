@@ -27,19 +27,14 @@ func (s *site) useCloud() {
 	s.env = append(s.env, "OS_CLIENT_CONFIG_FILE="+releaseCloud.Get(s).CloudsYAML)
 }
 
-// released returns the site that has taken 1.34.3 through every stage, as a plain member. Tests only read it.
+// released has taken 1.34.3 through every stage, as a plain member.
 func released(t *testing.T) *site {
 	s := siteIn(t, filepath.Join(top, "released"), lab.Catalog)
 	s.useCloud()
-	if _, err := os.Stat(s.path("cosign.key")); err == nil {
-		if _, err := os.Stat(s.path("report.json")); err != nil {
-			t.Fatal("the release that this test builds on has failed")
-		}
-		return s
-	}
-	s.run("keygen")
-	s.write("report.json", s.run("release", "1.34.3", "--cloud", "member", "--json").stdout)
-	return s
+	return s.once(func() {
+		s.run("keygen")
+		s.write("report.json", s.run("release", "1.34.3", "--cloud", "member", "--json").stdout)
+	})
 }
 
 // copyOfReleased has its own copy of the keys, the lock and the tested, signed image.

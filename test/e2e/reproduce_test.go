@@ -16,7 +16,7 @@ import (
 // no network, an empty cache, a private folder with an awkward name, another
 // umask and time zone, and, when the tests run as root, an ordinary user.
 func TestSameBytesInAnAirGap(t *testing.T) {
-	original := released(t)
+	original := built(t)
 	dir := filepath.Join(top, "it's a, private $folder")
 	s := siteIn(t, dir, lab.Catalog)
 	defer os.RemoveAll(dir)

@@ -8,6 +8,8 @@ import (
 	"crypto/sha256"
 	"encoding/pem"
 	"fmt"
+	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
@@ -58,6 +60,7 @@ func (s *site) serveMirror() *httptest.Server {
 			r.Out.URL.Path, r.Out.URL.RawQuery = "/v2/"+strings.Replace(rest, "coredns/", "coredns/coredns/", 1), ""
 		}
 	}})
+	server.Config.ErrorLog = log.New(io.Discard, "", 0) // clients without the CA are meant to fail
 	server.StartTLS()
 	s.Cleanup(server.Close)
 	s.write("ca.pem", string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})))
@@ -131,7 +134,7 @@ tags: [site]`))
 		t.Errorf("cloud-init's datasources are %q", lists)
 	}
 	s.contains("qemu-img info", s.tool("qemu-img", "info", s.disk(image)), "virtual size: 12 GiB", "compression type: zstd")
-	if size, plain := s.record(image).Size, released(t).record(image).Size; size > plain+20<<20 {
+	if size, plain := s.record(image).Size, built(t).record(image).Size; size > plain+20<<20 {
 		t.Errorf("after a hook wrote and deleted 1 GiB, the image has %d bytes, and a plain one %d", size, plain)
 	}
 
@@ -145,11 +148,11 @@ tags: [site]`))
 
 func TestVariantsShareTheCachedSystem(t *testing.T) {
 	s := newSite(t, lab.Catalog+"    variants: [default, raw]\nvariants: {raw: {format: raw}}\n")
-	plain := released(t).record(image)
+	plain := built(t).record(image)
 	s.run("lock")
-	built := s.run("build", "--jobs", "3").all + s.run("build", "1.34.3", "--variant", "default", "--cpu", "x86-64-v2").all
-	if strings.Contains(built, "install debian-13") {
-		t.Errorf("the system was installed again:\n%s", built)
+	output := s.run("build", "--jobs", "3").all + s.run("build", "1.34.3", "--variant", "default", "--cpu", "x86-64-v2").all
+	if strings.Contains(output, "install debian-13") {
+		t.Errorf("the system was installed again:\n%s", output)
 	}
 	if got := s.record(image).SHA256; got != plain.SHA256 {
 		t.Errorf("built beside others it is %s, and alone %s", got, plain.SHA256)
