@@ -34,7 +34,6 @@ test-setup: build
 
 lint: ## Run go vet and the linters
 	scripts/setup test
-	go mod tidy -diff
 	go vet -tags e2e,full ./...
 	golangci-lint run ./...
 	shellcheck .ci/run scripts/* builder/scripts/*

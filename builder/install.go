@@ -120,7 +120,8 @@ func (j *job) bootstrap(ctx context.Context, box *sandbox) error {
 		names = append(names, p.Name)
 	}
 	// INITRD=No leaves the initramfs to finish.sh, which makes it once instead of at every trigger.
-	err = box.run(ctx, "env", "INITRD=No", "mmdebstrap", "--verbose", "--mode=root", "--format=directory",
+	err = box.run(ctx, "sh", "-c", script("quick-dpkg.sh"), "bootstrap",
+		"env", "INITRD=No", "mmdebstrap", "--verbose", "--mode=root", "--format=directory",
 		"--variant=essential", "--architectures=amd64", "--include="+strings.Join(names, ","),
 		"--skip=check/empty,check/signed-by,check/qemu,chroot/mount/sys",
 		`--aptopt=APT::Sandbox::User "root"`, "--dpkgopt=force-confold",
