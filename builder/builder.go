@@ -100,15 +100,16 @@ func (b *Builder) build(ctx context.Context, r *recipe, dir artifact.Dir, log io
 	if err != nil {
 		return artifact.Image{}, err
 	}
-	fetched, err := lock.Fetch(ctx, b.Client, r.Image, r.inputs)
-	if err != nil {
-		return artifact.Image{}, err
-	}
+	// While the work folder exists, trimming the cache spares the downloads.
 	work, err := scratch.New(ctx, b.Cache, "build")
 	if err != nil {
 		return artifact.Image{}, err
 	}
 	defer work.Remove()
+	fetched, err := lock.Fetch(ctx, b.Client, r.Image, r.inputs)
+	if err != nil {
+		return artifact.Image{}, err
+	}
 	j := &job{recipe: r, fetched: fetched, cache: b.Cache, tools: tools, work: work, log: log}
 
 	// Most of what follows uses one core, and this gives the others work.

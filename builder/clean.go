@@ -9,6 +9,8 @@ import (
 	"slices"
 )
 
+const iscsiName = "/etc/iscsi/initiatorname.iscsi"
+
 // leftovers are paths that would tie every clone to the build, or to one another.
 // A match takes all that is beneath it too.
 var leftovers = []string{
@@ -16,6 +18,7 @@ var leftovers = []string{
 	"/etc/ssh/ssh_host_*", "/root/.ssh/*", "/home/*/.ssh/authorized_keys",
 	"/etc/sudoers.d/90-cloud-init-users", "/var/lib/dbus/machine-id",
 	"/var/lib/systemd/random-seed", "/var/lib/systemd/credential.secret",
+	iscsiName, "/etc/nvme/hostid", "/etc/nvme/hostnqn",
 	// A boot that has happened, or an installer's opinion of the next one
 	"/var/lib/cloud/*", "/etc/cloud/cloud-init.disabled", "/etc/cloud/ds-identify.cfg",
 	"/etc/cloud/cloud.cfg.d/90_dpkg.cfg", "/etc/cloud/cloud.cfg.d/*installer*", "/etc/cloud/cloud.cfg.d/*subiquity*",
@@ -88,10 +91,13 @@ func cleaned(tree *os.File, keep []string, visit func(*tar.Header, io.Reader) er
 
 func absolute(name string) string { return path.Clean("/" + name) }
 
-// cloneIdentity makes each clone choose its own machine ID. The file is empty
+// cloneIdentity makes each clone choose its own names. The machine ID is empty
 // rather than absent, or systemd would run its interactive first-boot set-up.
-func cloneIdentity() []entry {
+func cloneIdentity(iscsi bool) []entry {
 	id := file("etc/machine-id", nil)
 	id.Mode = 0o444
+	if iscsi {
+		return []entry{id, file(iscsiName, []byte("GenerateName=yes\n"))}
+	}
 	return []entry{id}
 }

@@ -81,7 +81,7 @@ func TestEverySystemGetsItsOwnFiles(t *testing.T) {
 		contains(t, files["etc/default/grub.d/99_nodekiln.cfg"], `console=ttyS0,115200 quiet"`)
 		contains(t, files["etc/modules-load.d/kubernetes.conf"], "br_netfilter\nnvme_tcp\n")
 		contains(t, files["etc/sysctl.d/95-nodekiln.conf"], "vm.swappiness = 1\n")
-		contains(t, files["etc/cloud/cloud.cfg.d/99_nodekiln.cfg"], "[ ConfigDrive, OpenStack ]")
+		contains(t, files["etc/cloud/cloud.cfg.d/zz_nodekiln.cfg"], "[ ConfigDrive, OpenStack ]")
 		_, grubCloud := files["etc/grub.d/enable_cloud"]
 		equal(t, system.Name+" uses grub-cloud", grubCloud, system.Distro == "debian")
 	}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/nodekiln/nodekiln/internal/ext4"
@@ -24,16 +25,18 @@ func (j *job) pack(ctx context.Context, tree string, root ext4.FS, size int64, k
 		return "", err
 	}
 	err = edit(ctx, root, func(editor *ext4.Editor) error {
+		hasISCSI := false
 		err := cleaned(f, keep, func(h *tar.Header, content io.Reader) error {
 			if version, ok := strings.CutPrefix(absolute(h.Name), "/boot/vmlinuz-"); ok && sortable(version) > sortable(kernel) {
 				kernel = version
 			}
+			hasISCSI = hasISCSI || absolute(h.Name) == "/etc/iscsi"
 			return editor.Add(h, content)
 		})
 		if err != nil {
 			return err
 		}
-		return addEntries(editor, cloneIdentity())
+		return addEntries(editor, cloneIdentity(hasISCSI && !slices.Contains(keep, iscsiName)))
 	})
 	if err == nil && kernel == "" {
 		err = errors.New("the image has no kernel in /boot")

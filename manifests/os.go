@@ -5,7 +5,9 @@ import (
 	"bytes"
 	_ "embed"
 	"fmt"
+	"path"
 	"slices"
+	"strings"
 	"sync"
 
 	"gopkg.in/yaml.v3"
@@ -28,6 +30,27 @@ type OS struct {
 	// Components names the package for each component that may be "distro".
 	Components map[string]string `yaml:"components"`
 	EFI        EFI               `yaml:"efi"`
+
+	roles [][]string // each has the patterns of packages that do the same job
+}
+
+// With returns the OS's packages and further ones, each NAME or NAME=VERSION.
+// A further kernel or time service takes the place of the usual one.
+func (o OS) With(further []string) []string {
+	packages := slices.Clone(o.Packages)
+	for _, role := range o.roles {
+		plays := func(request string) bool {
+			name, _, _ := strings.Cut(request, "=")
+			return slices.ContainsFunc(role, func(pattern string) bool {
+				matched, _ := path.Match(pattern, name)
+				return matched
+			})
+		}
+		if slices.ContainsFunc(further, plays) {
+			packages = slices.DeleteFunc(packages, plays)
+		}
+	}
+	return append(packages, further...)
 }
 
 // Keyring verifies an OS's archives.
@@ -54,8 +77,9 @@ type EFI struct {
 // Systems lists the supported operating systems.
 var Systems = sync.OnceValue(func() []OS {
 	var file struct {
-		Packages []string `yaml:"packages"`
-		Systems  []OS     `yaml:"systems"`
+		Packages []string   `yaml:"packages"`
+		Roles    [][]string `yaml:"roles"`
+		Systems  []OS       `yaml:"systems"`
 	}
 	decoder := yaml.NewDecoder(bytes.NewReader(systemsYAML))
 	decoder.KnownFields(true)
@@ -63,6 +87,7 @@ var Systems = sync.OnceValue(func() []OS {
 		panic(err) // the file is compiled in, and a test reads it
 	}
 	for i, system := range file.Systems {
+		file.Systems[i].roles = file.Roles
 		file.Systems[i].Packages = slices.Sorted(slices.Values(slices.Concat(file.Packages, system.Packages)))
 	}
 	return file.Systems

@@ -15,7 +15,12 @@ for unit in apt-daily.timer apt-daily-upgrade.timer unattended-upgrades.service;
 done
 
 mkdir -p /opt/cni/bin /boot/efi /boot/grub/i386-pc
-[ ! -d /usr/lib/cni ] || cp -a /usr/lib/cni/. /opt/cni/bin/
+# The distribution's containerd looks in /usr/lib/cni once Magnum has replaced its configuration.
+if [ ! -L /usr/lib/cni ]; then
+  [ ! -d /usr/lib/cni ] || cp -a /usr/lib/cni/. /opt/cni/bin/
+  rm -rf /usr/lib/cni
+  ln -s /opt/cni/bin /usr/lib/cni
+fi
 
 # What grub-install does, short of writing to a device.
 cd /usr/lib/grub/i386-pc

@@ -49,8 +49,12 @@ func settings() []field[layer] {
 		merges("registry_mirrors", "For each registry host, or _default, the mirrors that the node's containerd tries first.",
 			registryMirrors(), func(d *draft) *map[string][]string { return &d.RegistryMirrors }),
 
-		adds("kernel_args", "Further words for the kernel's command line.",
-			kernelArgs(), itself, func(d *draft) *[]string { return &d.KernelArgs }),
+		// Order and repeats matter, as in hugepagesz=1G hugepages=4 hugepagesz=2M hugepages=4.
+		setting("kernel_args", "Further words for the kernel's command line.", kernelArgs(), func(d *draft, read []placed[string]) {
+			for _, word := range read {
+				d.KernelArgs = append(d.KernelArgs, word.is)
+			}
+		}),
 		merges("sysctls", "Kernel parameters to set at boot.",
 			sysctls(), func(d *draft) *map[string]string { return &d.Sysctls }),
 		adds("modules", "Kernel modules to load at boot.",

@@ -11,7 +11,6 @@ import (
 
 	"github.com/nodekiln/nodekiln/internal/pipeline"
 	"github.com/nodekiln/nodekiln/internal/progress"
-	"github.com/nodekiln/nodekiln/internal/scratch"
 )
 
 type cacheListing struct {
@@ -91,8 +90,8 @@ func (a *app) trimCommand() *cobra.Command {
 		}
 		entries, summary := pipeline.Surplus(entries, time.Now().AddDate(0, 0, -int(*days)), maxSize), "Would free"
 		if !*dryRun {
-			entries, err = pipeline.Trim(entries)
-			summary, err = "Freed", errors.Join(err, scratch.Sweep(cmd.Context(), a.fetch.Cache))
+			summary = "Freed"
+			entries, err = pipeline.Trim(cmd.Context(), a.fetch.Cache, entries)
 		}
 		gone := a.listing(entries)
 		return errors.Join(err, answer(a, gone, func(w io.Writer) { gone.print(w, summary) }))

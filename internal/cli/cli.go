@@ -58,7 +58,7 @@ func Run(ctx context.Context, args []string, env Env) int {
 	root.SetArgs(args)
 	cmd, err := root.ExecuteContextC(ctx)
 	if ctx.Err() != nil {
-		err = errors.New("interrupted; run the command again to go on")
+		err = errors.Join(errors.New("interrupted; run the command again to go on"), err)
 	}
 	if err == nil {
 		return exitDone

@@ -80,7 +80,7 @@ type selector struct {
 func (a *app) selects(cmd *cobra.Command) *selector {
 	s := &selector{jobs: 1}
 	cmd.Use += " [VERSION...]"
-	cmd.Flags().StringSliceVar(&s.Variants, "variant", nil, "only this variant (`name`); repeats")
+	cmd.Flags().StringArrayVar(&s.Variants, "variant", nil, "only this variant (`name`); repeats")
 	cmd.Flags().StringVar(&s.CPU, "cpu", "", "take each image at this CPU baseline (`level`), as a variant of its own")
 	cmd.ValidArgsFunction = a.completeFromCatalog(func(img catalog.Image) string { return img.Kubernetes })
 	_ = cmd.RegisterFlagCompletionFunc("variant", a.completeFromCatalog(func(img catalog.Image) string { return img.Variant }))
@@ -95,6 +95,9 @@ func (s *selector) bindJobs(cmd *cobra.Command) {
 func (a *app) open(ctx context.Context, s *selector, versions []string) (*pipeline.Pipeline, error) {
 	if s.jobs < 1 {
 		return nil, pipeline.Usage(fmt.Errorf("--jobs is %d; it must be 1 or more", s.jobs))
+	}
+	if slices.Contains(s.Variants, "") {
+		return nil, pipeline.Usage(errors.New("--variant is empty; the plain image's is called default"))
 	}
 	s.Versions = versions
 	return pipeline.Open(ctx, pipeline.Config{
@@ -123,8 +126,8 @@ func choices(cmd *cobra.Command, flag string, words ...string) {
 func (a *app) smokeFlags(cmd *cobra.Command) func() (smoke.Options, error) {
 	var o smoke.Options
 	cmd.Flags().StringVar(&o.Accel, "accel", "auto", "auto, kvm, or tcg for emulation")
-	cmd.Flags().StringVar(&o.Firmware, "firmware", "bios", "bios or uefi")
-	cmd.Flags().StringVar(&o.DiskBus, "disk-bus", "scsi", "scsi or virtio")
+	cmd.Flags().StringVar(&o.Firmware, "firmware", "", "bios (the default) or uefi")
+	cmd.Flags().StringVar(&o.DiskBus, "disk-bus", "", "scsi (the default) or virtio")
 	cmd.Flags().DurationVar(&o.Timeout, "timeout", smoke.DefaultTimeout, "the deadline for one image's smoke test")
 	choices(cmd, "accel", "auto", "kvm", "tcg")
 	choices(cmd, "firmware", "bios", "uefi")
@@ -174,6 +177,9 @@ func (a *app) connect(ctx context.Context, t *target) (pipeline.Target, error) {
 	}
 	if len(t.names) == 0 {
 		t.names = []string{""}
+	}
+	if len(t.names) > 1 && a.get("OS_PASSWORD") != "" && a.get("OS_AUTH_URL") == "" {
+		return t.Target, pipeline.Usage(errors.New("OS_PASSWORD would be sent to every --cloud; put the passwords in secure.yaml, or set OS_AUTH_URL to say whose it is"))
 	}
 	var errs []error
 	for i, name := range t.names {

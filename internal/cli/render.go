@@ -80,6 +80,9 @@ func details(w io.Writer, image pipeline.ImageReport) {
 			fmt.Fprintf(w, "%s: %s would:\n", image.Name, step.Title())
 			for _, action := range step.Plan {
 				fmt.Fprintln(w, "  "+action.String())
+				for _, line := range action.Change.Lines() {
+					fmt.Fprintln(w, "    "+line)
+				}
 			}
 			fmt.Fprintln(w)
 		}

@@ -103,6 +103,9 @@ func (a *app) promoteCommand() *cobra.Command {
 		if reason := strings.TrimSpace(*waiver); cmd.Flags().Changed("waive-smoke") && (reason == "" || strings.HasPrefix(reason, "-")) {
 			return pipeline.Report{}, pipeline.Usage(errors.New("--waive-smoke needs a reason, which is recorded on the image"))
 		}
+		if *waiver != "" && cmd.Flags().NArg() == 0 {
+			return pipeline.Report{}, pipeline.Usage(errors.New("a waiver is never for all images; name them, as in: nodekiln promote 1.35.6 --waive-smoke 'REASON'"))
+		}
 		keys, err := sign.LoadKeys(*keyFiles...)
 		if err != nil {
 			return pipeline.Report{}, err

@@ -142,13 +142,24 @@ func (c *Cloud) rollBack(ctx context.Context, undo []Step) error {
 	ctx, cancel := cleanup(ctx)
 	defer cancel()
 	for _, s := range slices.Backward(undo) {
-		r, err := c.get(ctx, s.ImageID)
-		if err == nil && r.Properties[propState] != string(artifact.Revoked) {
-			err = c.patch(ctx, r, s.Change)
-		}
-		if err != nil && !errors.Is(err, errGone) {
+		if err := c.takeBack(ctx, s); err != nil && !errors.Is(err, errGone) {
 			return fmt.Errorf("the rollback failed too, so the name may have no image until `nodekiln promote` runs again: %w", err)
 		}
 	}
 	return nil
+}
+
+func (c *Cloud) takeBack(ctx context.Context, undo Step) error {
+	r, err := c.get(ctx, undo.ImageID)
+	if err != nil || r.Properties[propState] == string(artifact.Revoked) {
+		return err
+	}
+	if r.Hidden && undo.Change.Hidden != nil && !*undo.Change.Hidden {
+		// Another run may have listed its own image meanwhile.
+		v, err := c.lookUp(ctx, r.Name)
+		if found, _ := v.found(r.Name); err != nil || len(found) > 0 {
+			return err
+		}
+	}
+	return c.patch(ctx, r, undo.Change)
 }

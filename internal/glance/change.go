@@ -144,8 +144,8 @@ func (c Change) operations(r record) []operation {
 
 func (c Change) empty() bool { return len(c.operations(record{})) == 0 }
 
-// lines describes the change to people.
-func (c Change) lines() []string {
+// Lines describes the change to people.
+func (c Change) Lines() []string {
 	var lines []string
 	for _, op := range c.operations(record{}) {
 		key := strings.NewReplacer("~1", "/", "~0", "~").Replace(op.Path[1:])

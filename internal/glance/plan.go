@@ -66,7 +66,7 @@ func (p Plan) String() string {
 	var lines []string
 	for _, s := range p.Steps {
 		lines = append(lines, fmt.Sprintf("%s: %s: %s", p.Cloud, p.Name, s))
-		for _, line := range s.Change.lines() {
+		for _, line := range s.Change.Lines() {
 			lines = append(lines, "    "+line)
 		}
 	}

@@ -69,7 +69,7 @@ func TestPlans(t *testing.T) {
 		"two copies":          {[]record{stored(b, "b", artifact.Candidate), usable()}, "", ""},
 		"hidden by hand":      {[]record{usable(func(r *record) { r.Hidden = true })}, "", "list a"},
 		"listed by hand":      {[]record{candidate(func(r *record) { r.Hidden = false })}, "update a", "update a, list a"},
-		"drift":               {[]record{usable(func(r *record) { delete(r.Properties, "os_distro") })}, "update a", "update a"},
+		"drift":               {[]record{usable(func(r *record) { delete(r.Properties, "os_distro") })}, "", "update a"},
 		"same bytes rebuilt": {[]record{usable(func(r *record) {
 			r.Created, r.Properties[propBuildDate] = r.Created.AddDate(0, -1, 0), "2025-10-31 00:00:00"
 		})}, "", ""},

@@ -69,13 +69,15 @@ func planPublish(v view, img artifact.Image, timeout time.Duration) (Plan, error
 	case target.filling():
 		p.add(Wait, target.ID, "it is "+target.Status+": another run is uploading it", Change{})
 	}
+	// image.json is not signed, so it may shape only a candidate. Promote repairs the others.
+	var drift Change
 	if target.state() == artifact.Candidate {
 		want.Set[propState], want.Hidden = string(artifact.Candidate), new(true)
 		if target.Properties[propSmoke] == "" { // or else a promote has begun, and has set it
 			want.Visibility = Private
 		}
+		drift = repair(target, want)
 	}
-	drift := repair(target, want)
 	p.add(Update, target.ID, "its record differs from "+artifact.ImageFile, drift)
 
 	p.outcome = drift.appliedTo(target)

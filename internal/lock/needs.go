@@ -76,7 +76,7 @@ func needsOf(img catalog.Image) (needs, error) {
 		list:   imageList{Version: img.Kubernetes, Repository: cmp.Or(strings.TrimRight(img.ImageRepository, "/"), defaultImageRepository)},
 		system: systemEntry{OS: os.Name, Base: img.Base.Digest},
 	}
-	requested := slices.Concat(os.Packages, img.Packages)
+	requested := os.With(img.Packages)
 	for _, c := range []struct{ name, version string }{
 		{"kubeadm", img.Kubernetes}, {"kubelet", img.Kubernetes}, {"kubectl", img.Kubernetes},
 		{"containerd", img.Containerd}, {"runc", img.Runc}, {"cni", img.CNI}, {"crictl", img.Crictl},

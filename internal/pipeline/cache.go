@@ -1,12 +1,15 @@
 package pipeline
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"time"
 
 	"github.com/nodekiln/nodekiln/builder"
 	"github.com/nodekiln/nodekiln/internal/fetch"
+	"github.com/nodekiln/nodekiln/internal/progress"
+	"github.com/nodekiln/nodekiln/internal/scratch"
 )
 
 // Cached is one thing in the cache.
@@ -55,9 +58,12 @@ func Surplus(all []Cached, before time.Time, maxSize int64) []Cached {
 }
 
 // Trim removes entries, except those in use, and returns the ones that it removed.
-func Trim(surplus []Cached) ([]Cached, error) {
-	removed := []Cached{}
-	var errs []error
+func Trim(ctx context.Context, cache string, surplus []Cached) ([]Cached, error) {
+	removed, errs := []Cached{}, []error{scratch.Sweep(ctx, cache)}
+	if scratch.Busy(cache) {
+		progress.Warnf(ctx, "another nodekiln is using this cache, so the downloads stay")
+		surplus = slices.DeleteFunc(slices.Clone(surplus), func(c Cached) bool { return c.Kind == "download" })
+	}
 	for _, c := range surplus {
 		gone, err := c.remove()
 		if errs = append(errs, err); gone && err == nil {

@@ -43,7 +43,7 @@ func TestTrimGoesOnPastWhatItCannotRemove(t *testing.T) {
 	entry := func(size int64, gone bool, err error) Cached {
 		return Cached{Size: size, remove: func() (bool, error) { return gone, err }}
 	}
-	removed, err := Trim([]Cached{entry(1, true, errors.New("read-only")), entry(2, false, nil), entry(4, true, nil)})
+	removed, err := Trim(t.Context(), t.TempDir(), []Cached{entry(1, true, errors.New("read-only")), entry(2, false, nil), entry(4, true, nil)})
 	wantError(t, err, "read-only")
 	equal(t, TotalSize(removed), 4)
 }

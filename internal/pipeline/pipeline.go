@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"time"
 
 	"github.com/nodekiln/nodekiln"
@@ -96,6 +97,12 @@ func (p *Pipeline) built(img catalog.Image) (artifact.Image, error) {
 
 func describe(id artifact.Identity) string {
 	return fmt.Sprintf("%s (Kubernetes %s, %s, %s)", id.Name, id.Kubernetes, id.OS, id.CPU)
+}
+
+// hasDisk is a quick look. The stages check the digest.
+func (p *Pipeline) hasDisk(img catalog.Image, record artifact.Image) bool {
+	disk, err := os.Stat(p.dir(img).Disk(record))
+	return err == nil && disk.Size() == record.Size
 }
 
 // passedSmoke reports whether the built bytes have a smoke record that passed.

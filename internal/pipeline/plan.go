@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 	"slices"
 
 	"github.com/nodekiln/nodekiln/internal/artifact"
@@ -55,11 +54,10 @@ func (p *Pipeline) reached(img catalog.Image, record artifact.Image) string {
 	in := func(state artifact.State) bool {
 		return slices.ContainsFunc(receipts, func(r artifact.Receipt) bool { return r.State == state })
 	}
-	disk, err := os.Stat(dir.Disk(record))
 	switch {
 	case in(artifact.Usable): // perhaps by a waiver
 		return "promoted"
-	case err != nil || disk.Size() != record.Size:
+	case !p.hasDisk(img, record):
 		return "none"
 	case !p.passedSmoke(img, record):
 		return "built"

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
 
@@ -50,6 +51,9 @@ func (p *Pipeline) Rebuild(ctx context.Context, disk, sha256 string) (Rebuilt, e
 	dir := artifact.In(work.Path, img.Name)
 	again, _, err := p.newBuilder(work.Path).Build(progress.About(ctx, img.Name), img, in, dir)
 	if err != nil {
+		if kept := filepath.Join(p.config.Fetch.Cache, "rebuild.log"); os.Rename(dir.File(artifact.LogsDir, "build.log"), kept) == nil {
+			err = fmt.Errorf("%w, now moved to %s", err, kept)
+		}
 		return Rebuilt{}, err
 	}
 	rebuilt := Rebuilt{Identical: again.SHA256 == sha256, SHA256: again.SHA256}

@@ -31,7 +31,7 @@ func (p *Pipeline) Release(ctx context.Context, r Release) (Report, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return Report{}, err
 	}
-	todo := p.outstanding(ctx, l)
+	todo := p.outstanding(ctx, l, r.Smoke)
 	if err := p.preflight(ctx, r, todo); err != nil {
 		return Report{}, err
 	}
@@ -44,7 +44,8 @@ func (p *Pipeline) Release(ctx context.Context, r Release) (Report, error) {
 		}
 	}
 	return p.run(ctx, slices.Concat(
-		[]stage{nameStage(r.Target), withInputs("build", l, p.build), p.smokeStage(r.Smoke, true), p.signStage(r.Signer)},
+		nameStages(r.Target),
+		[]stage{withInputs("build", l, p.build), p.smokeStage(r.Smoke, true), p.signStage(r.Signer)},
 		p.publishStages(r.Target),
 		p.promoteStages(r.Target, r.Signer.Keys(), ""),
 	)...), nil
@@ -66,11 +67,11 @@ func (p *Pipeline) firstLock(ctx context.Context) (*lock.Lock, error) {
 // work is the images that have long stages ahead of them.
 type work struct{ build, smoke []catalog.Image }
 
-func (p *Pipeline) outstanding(ctx context.Context, l *lock.Lock) work {
+func (p *Pipeline) outstanding(ctx context.Context, l *lock.Lock, options smoke.Options) work {
 	var todo work
 	for _, img := range p.images {
 		record, err := p.built(img)
-		current := err == nil && l != nil
+		current := err == nil && l != nil && p.hasDisk(img, record)
 		if current {
 			in, err := l.For(img)
 			current = err == nil && p.builder.Current(ctx, img, in, record)
@@ -78,26 +79,22 @@ func (p *Pipeline) outstanding(ctx context.Context, l *lock.Lock) work {
 		if !current {
 			todo.build = append(todo.build, img)
 		}
-		if !current || !p.passedSmoke(img, record) {
+		if !current || !p.passedOn(options, img, record) {
 			todo.smoke = append(todo.smoke, img)
 		}
 	}
 	return todo
 }
 
-// nameStage spares building an image that no cloud would let us list.
-func nameStage(to Target) stage {
-	return stage{name: "name", run: func(ctx context.Context, img catalog.Image) (Step, error) {
-		var errs []error
-		for _, cloud := range to.Clouds {
-			err := cloud.CheckName(ctx, img.Name)
-			if err == nil {
-				return Step{Result: Unchanged, Detail: "free, or ours"}, nil
-			}
-			errs = append(errs, err)
-		}
-		return Step{}, errors.Join(errs...)
-	}}
+// nameStages spare uploading, and perhaps building, an image that a cloud would not let us list.
+func nameStages(to Target) []stage {
+	var stages []stage
+	for _, cloud := range to.Clouds {
+		stages = append(stages, stage{"name", cloud.Name(), func(ctx context.Context, img catalog.Image) (Step, error) {
+			return Step{Result: Unchanged, Detail: "free, or ours"}, cloud.CheckName(ctx, img.Name)
+		}})
+	}
+	return stages
 }
 
 // previewStages say what Release would do. Only for an image that is built can they ask the cloud.
@@ -109,7 +106,6 @@ func (p *Pipeline) previewStages(r Release, l *lock.Lock, todo work) []stage {
 	}
 	unbuilt, untested := among(todo.build), among(todo.smoke)
 	stages := []stage{
-		nameStage(r.Target),
 		{name: "build", run: func(_ context.Context, img catalog.Image) (Step, error) {
 			if l == nil {
 				return Step{Result: Planned, Detail: "after writing " + p.lockPath()}, nil
@@ -135,7 +131,7 @@ func (p *Pipeline) previewStages(r Release, l *lock.Lock, todo work) []stage {
 			return s.run(ctx, img)
 		}})
 	}
-	return stages
+	return append(nameStages(r.Target), stages...)
 }
 
 func (p *Pipeline) previewPromote(ctx context.Context, cloud *glance.Cloud, img catalog.Image, r Release) (glance.Plan, error) {

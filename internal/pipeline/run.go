@@ -100,12 +100,8 @@ func (p *Pipeline) run(ctx context.Context, stages ...stage) Report {
 func (p *Pipeline) runImage(ctx context.Context, img catalog.Image, stages []stage) ImageReport {
 	report := ImageReport{Identity: identity(img)}
 	for _, s := range stages {
-		// A failure in one cloud leaves the others to go on.
-		blocked := slices.ContainsFunc(report.Steps, func(before Step) bool {
-			return before.Result == Failed && (before.Cloud == "" || before.Cloud == s.cloud)
-		})
 		step := Step{Result: Skipped}
-		if !blocked && ctx.Err() == nil {
+		if !s.blockedBy(report.Steps) && ctx.Err() == nil {
 			step = s.attempt(ctx, img)
 		}
 		step.Stage, step.Cloud = s.name, s.cloud
@@ -115,6 +111,18 @@ func (p *Pipeline) runImage(ctx context.Context, img catalog.Image, stages []sta
 		report.File, report.SHA256, report.Size = p.dir(img).Disk(record), record.SHA256, record.Size
 	}
 	return report
+}
+
+// blockedBy lets a failure in one cloud stop only that cloud's stages. The
+// local ones stop when no cloud is left to work for.
+func (s stage) blockedBy(before []Step) bool {
+	failedIn := func(cloud string) bool {
+		return slices.ContainsFunc(before, func(step Step) bool { return step.Result == Failed && step.Cloud == cloud })
+	}
+	if s.cloud != "" {
+		return failedIn("") || failedIn(s.cloud)
+	}
+	return failedIn("") || len(before) > 0 && !slices.ContainsFunc(before, func(step Step) bool { return !failedIn(step.Cloud) })
 }
 
 func (s stage) attempt(ctx context.Context, img catalog.Image) Step {

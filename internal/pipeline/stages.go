@@ -1,12 +1,14 @@
 package pipeline
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"path/filepath"
 	"strings"
 	"sync"
 
+	"github.com/nodekiln/nodekiln/internal/artifact"
 	"github.com/nodekiln/nodekiln/internal/catalog"
 	"github.com/nodekiln/nodekiln/internal/lock"
 	"github.com/nodekiln/nodekiln/internal/progress"
@@ -46,7 +48,7 @@ func (p *Pipeline) smokeStage(options smoke.Options, keepPassed bool) stage {
 		if err != nil {
 			return Step{}, err
 		}
-		if keepPassed && p.passedSmoke(img, record) {
+		if keepPassed && p.passedOn(options, img, record) {
 			return Step{Result: Unchanged, Detail: "these bytes have passed"}, nil
 		}
 		oneAtATime.Lock()
@@ -58,6 +60,13 @@ func (p *Pipeline) smokeStage(options smoke.Options, keepPassed bool) stage {
 		detail := fmt.Sprintf("%d checks passed under %s", len(result.Checks), result.Conditions.Accelerator)
 		return Step{Result: Done, Detail: detail, Checks: result.Checks}, nil
 	}}
+}
+
+// passedOn is passedSmoke, on the firmware and disk bus that were asked for, if any were.
+func (p *Pipeline) passedOn(asked smoke.Options, img catalog.Image, record artifact.Image) bool {
+	result, _ := p.dir(img).Smoke()
+	on := result.Conditions
+	return p.passedSmoke(img, record) && cmp.Or(asked.Firmware, on.Firmware) == on.Firmware && cmp.Or(asked.DiskBus, on.DiskBus) == on.DiskBus
 }
 
 // Sign signs each image, and the evidence that it has so far.

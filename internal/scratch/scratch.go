@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -57,6 +58,12 @@ func Sweep(ctx context.Context, cache string) error {
 		d.Remove()
 	}
 	return err
+}
+
+// Busy reports whether a run is at work under the cache folder. Sweep first.
+func Busy(cache string) bool {
+	entries, _ := os.ReadDir(filepath.Join(cache, "work"))
+	return slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return filepath.Ext(e.Name()) == ours })
 }
 
 func open(path string) *Dir {

@@ -41,6 +41,10 @@ func Run(ctx context.Context, dir artifact.Dir, o Options) (artifact.Smoke, erro
 	if err != nil {
 		return artifact.Smoke{}, err
 	}
+	// That this host cannot test the image says nothing against a test that another has run.
+	if old, err := dir.Smoke(); result.record.Result == artifact.Skipped && err == nil && old.SHA256 == img.SHA256 && old.Result != artifact.Skipped {
+		return artifact.Smoke{}, fmt.Errorf("%s; the earlier record stays", result.record.Checks[0].Detail)
+	}
 	if err := result.write(dir); err != nil {
 		return artifact.Smoke{}, err
 	}

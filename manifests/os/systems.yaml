@@ -43,6 +43,11 @@ packages:
   - nftables
   - socat
 
+# A package that the catalog asks for takes the place of ours that does the same job.
+roles:
+  - [linux-image-*]
+  - [systemd-timesyncd, chrony, ntpsec, openntpd]
+
 systems:
   - name: debian-12
     distro: debian
@@ -53,7 +58,8 @@ systems:
     archives:
       - {name: debian, label: Debian, url: "http://ftp.debian.org/debian", suites: [bookworm, bookworm-updates], components: [main]}
       - {name: debian-security, label: Debian-Security, url: "http://security.debian.org/debian-security", suites: [bookworm-security], components: [main]}
-    packages: [grub-cloud-amd64, linux-image-cloud-amd64, systemd-resolved, usr-is-merged]
+    # This release's cloud kernel has no SATA driver, so on q35 it would not see a config drive.
+    packages: [grub-cloud-amd64, linux-image-amd64, systemd-resolved, usr-is-merged]
     components: &components {containerd: containerd, runc: runc, cni: containernetworking-plugins}
     efi: &debian-efi
       shim: [/usr/lib/shim/shimx64.efi.signed]

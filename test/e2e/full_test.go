@@ -44,12 +44,12 @@ func TestFullContainerd17ByUEFIAndVirtioBlkAtV3(t *testing.T) {
 	s.contains("the record", s.read("out", name, artifact.SmokeFile), `"firmware": "uefi"`, `"disk_bus": "virtio"`, "+avx2")
 }
 
-func TestFullDebian12(t *testing.T) {
+func TestFullDebian12ByUEFI(t *testing.T) {
 	s := newSite(t, catalogWith("os: debian-12\nrunc: distro"))
 	s.run("lock")
 	s.run("build")
 	s.look("debian-12-kube-v1.34.3").cleanForCloning()
-	s.run("smoke")
+	s.run("smoke", "--firmware", "uefi")
 }
 
 func TestFullTooOldACPUIsNamed(t *testing.T) {

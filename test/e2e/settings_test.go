@@ -75,7 +75,7 @@ func TestEverySettingReachesTheDisk(t *testing.T) {
 	s.write("agent.bin", "\x00binary\r\n")
 	s.write("first.sh", "\uFEFF#!/bin/bash\r\nkubeadm version -o short > /etc/hooked\r\necho \"$NODEKILN_IMAGE $NODEKILN_CPU\" >> /etc/hooked\r\n")
 	s.write("versions.yaml", catalogWith(`cpu: x86-64-v3
-packages: [jq, site-agent]
+packages: [jq, chrony, open-iscsi, site-agent]
 apt_repositories: [{name: site, url: "`+repository.URL+`", suite: ./, key: site.gpg}]
 ca_certificates: [ca.pem]
 files:
@@ -90,11 +90,12 @@ hooks:
       systemd-machine-id-setup
       echo 'builder ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers.d/90-cloud-init-users
       test -z "$COSIGN_PASSWORD"
+      test ! -w /proc/sys/kernel/panic
       echo second >> /etc/hooked
 images: [{x86-64-v1: "nodekiln-lab/extra:1.0-no-avx512", x86-64-v4: "nodekiln-lab/extra:1.0"}]
 image_repository: registry.example.org/k8s
 registry_mirrors: {docker.io: ["https://cache.example.org"]}
-kernel_args: [hugepages=16]
+kernel_args: [hugepages=16, quiet, hugepages=16]
 sysctls: {vm.max_map_count: 262144}
 modules: [nvme_tcp]
 datasources: [ConfigDrive]
@@ -111,6 +112,9 @@ tags: [site]`))
 	in := s.look(image)
 	in.cleanForCloning()
 	in.has("/usr/bin/jq")
+	in.has("/usr/sbin/chronyd")
+	in.lacks("/usr/lib/systemd/systemd-timesyncd")
+	in.has("/etc/iscsi/initiatorname.iscsi", "GenerateName=yes")
 	in.has("/usr/share/site-agent/hello", "from the site's repository")
 	in.has("/etc/apt/sources.list.d/site.sources", repository.URL, "/etc/apt/keyrings/site.gpg")
 	in.has("/etc/apt/keyrings/site.gpg", s.read("site.gpg"))
@@ -125,7 +129,7 @@ tags: [site]`))
 		"docker.io/nodekiln-lab/extra:1.0-no-avx512", "registry.example.org/k8s/coredns:v1.12.1")
 	in.has("/etc/containerd/config.toml", `"registry.example.org/k8s/pause:3.10.1"`)
 	in.has("/etc/containerd/certs.d/docker.io/hosts.toml", `[host."https://cache.example.org"]`)
-	in.has("/boot/grub/grub.cfg", " hugepages=16")
+	in.has("/boot/grub/grub.cfg", " hugepages=16 quiet hugepages=16")
 	in.has("/etc/default/grub.d/99_nodekiln.cfg", " hugepages=16")
 	in.has("/etc/sysctl.d/95-nodekiln.conf", "vm.max_map_count = 262144")
 	in.has("/etc/modules-load.d/kubernetes.conf", "\nnvme_tcp\n")

@@ -16,9 +16,6 @@ mkdir "$work"
 mount -t tmpfs -o size=75% tmpfs "$work"
 cp -r elements "$work"
 chmod +x "$work"/elements/node/*.d/*
-# debian-minimal would add the generic kernel, which is far larger than the cloud one.
-cp -r /usr/lib/python3/dist-packages/diskimage_builder/elements/debian-minimal "$work/elements/debian-cloud"
-rm "$work/elements/debian-cloud/package-installs.yaml"
 
 cat <&0 >/dev/null &
 env -i PATH="$PATH" HOME="$work" USER=root LC_ALL=C.UTF-8 TMP_DIR="$work" DIB_NO_TMPFS=1 \
@@ -28,7 +25,7 @@ env -i PATH="$PATH" HOME="$work" USER=root LC_ALL=C.UTF-8 TMP_DIR="$work" DIB_NO
 updates:deb $archive/debian bookworm-updates main
 security:deb $archive/debian-security bookworm-security main" \
   unshare --pid --mount-proc --kill-child \
-  disk-image-create --image-size "$2" -t qcow2 -o "$work/image" -p "$3" debian-cloud node >"$work/log" 2>&1 &
+  disk-image-create --image-size "$2" -t qcow2 -o "$work/image" -p "$3" debian-minimal node >"$work/log" 2>&1 &
 wait -n || {
   status=$?
   # Its clean-up says much after the cause.

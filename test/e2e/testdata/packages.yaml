@@ -3,7 +3,7 @@
 schema: 1
 defaults: {os: debian-13, containerd: 2.3.2, runc: 1.4.1, cni: 1.3.0}
 variants:
-  site: {packages: [jq]}
+  site: {packages: [jq, chrony, open-iscsi]}
   distro: {containerd: distro, runc: distro, cni: distro}
   bookworm: {os: debian-12, runc: distro}
 series:
