@@ -167,3 +167,14 @@ func FuzzUnpack(f *testing.F) {
 		}
 	})
 }
+
+func TestDecompressingAheadChangesNothing(t *testing.T) {
+	c := newCache(t).add("example.org/app:1", layer(t, regular("a")), layer(t, regular("b")))
+	plain, ahead := Decompress(t.Context(), c.Fetched, t.TempDir()), memory{}
+	must(t, Write(t.Context(), ahead, c.Fetched, Options{Work: t.TempDir(), Plain: plain}))
+	direct := memory{}
+	must(t, Write(t.Context(), direct, c.Fetched, Options{Work: t.TempDir()}))
+	if len(plain) != 2 || !reflect.DeepEqual(ahead, direct) {
+		t.Errorf("%d layers were decompressed, and the trees are equal: %v", len(plain), reflect.DeepEqual(ahead, direct))
+	}
+}

@@ -70,3 +70,9 @@ func TestJobsBoundTheImagesInWork(t *testing.T) {
 		})
 	}
 }
+
+func TestLocalStagesStopWhenNoCloudIsLeft(t *testing.T) {
+	p, refuses := project(t, "1.34.1"), failsFor("1.34.1", "name", "east")
+	equal(t, results(p.run(t.Context(), refuses, succeeds("build", ""))), "failed skipped")
+	equal(t, results(p.run(t.Context(), refuses, succeeds("name", "west"), succeeds("build", ""), succeeds("publish", "east"))), "failed done done skipped")
+}
