@@ -191,6 +191,15 @@ func TestMembersOfASharedPredecessorCarryOver(t *testing.T) {
 	}
 }
 
+func TestRollbackDoesNotListASecondImage(t *testing.T) {
+	t.Parallel()
+	c, b := connect(t, "member"), newBuild(t)
+	hiddenID := newBuild(t).release(c, "")
+	othersID := b.release(c, "")
+	must(t, c.rollBack(t.Context(), []Step{{ImageID: hiddenID, Change: toState(artifact.Usable)}}))
+	equal(t, "found", b.found(c), othersID)
+}
+
 func TestFailedOrInterruptedPromoteRollsBack(t *testing.T) {
 	t.Parallel()
 	c, b := connect(t, "member"), newBuild(t)

@@ -175,6 +175,16 @@ func TestAVX512IsNotTestedUnderEmulation(t *testing.T) {
 	if record, err := dir.Smoke(); err != nil || record.Result != artifact.Skipped || record.Passed() {
 		t.Errorf("got %+v, %v", record, err)
 	}
+
+	// A test that a host with KVM has run is not replaced.
+	record, _ := dir.Smoke()
+	record.Result = artifact.Passed
+	must(t, artifact.WriteJSON(dir.File(artifact.SmokeFile), record))
+	_, err = Run(t.Context(), dir, o)
+	assertHas(t, err, "the earlier record stays")
+	if record, _ := dir.Smoke(); record.Result != artifact.Passed {
+		t.Errorf("got %+v", record)
+	}
 }
 
 func TestOnlyKVMsFailureIsTriedAgain(t *testing.T) {
