@@ -30,6 +30,10 @@ func (j *job) pack(ctx context.Context, tree string, root ext4.FS, size int64, k
 			if version, ok := strings.CutPrefix(absolute(h.Name), "/boot/vmlinuz-"); ok && sortable(version) > sortable(kernel) {
 				kernel = version
 			}
+			if h.Typeflag == tar.TypeDir {
+				// Its time tells only whether something passed through, as devices do when real root builds.
+				h.ModTime = j.date()
+			}
 			hasISCSI = hasISCSI || absolute(h.Name) == "/etc/iscsi"
 			return editor.Add(h, content)
 		})
