@@ -106,6 +106,7 @@ func (s *site) plainDisk() string {
 	s.write("make-disk", `set -e
 		mmdebstrap --quiet --mode=root --variant=apt --skip=chroot/mount/sys --aptopt='APT::Sandbox::User "root"' --include=openssh-server \
 			trixie tree "deb $1/debian trixie main" "deb $1/debian trixie-updates main" "deb $1/debian-security trixie-security main"
+		rm tree/etc/apt/apt.conf.d/99mmdebstrap
 		echo 'from the base' > tree/etc/site-base
 		echo 0123456789abcdef0123456789abcdef > tree/etc/machine-id
 		mkdir -p tree/etc/cloud && touch tree/etc/cloud/cloud-init.disabled
