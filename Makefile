@@ -25,8 +25,8 @@ help: ## Show this list
 build: ## Build bin/nodekiln
 	$(compile)
 
-demo: build ## Take Kubernetes 1.34.3 from a catalog to a tested, signed image in a local Glance
-	scripts/setup lab
+demo: ## Take Kubernetes 1.34.3 from a catalog to a tested, signed image in a local Glance
+	scripts/setup lab >&2 | $(compile)
 	scripts/demo
 
 test: test-setup lint unit ## Set up, lint, and run the unit and end-to-end tests

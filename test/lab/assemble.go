@@ -53,11 +53,16 @@ func (c Cache) require(p part) error {
 	return nil
 }
 
-// Assemble builds whatever the mirror lacks. Several may run at once, and any may be killed.
-func (c Cache) Assemble(ctx context.Context) error {
+// Assemble builds whatever the mirror lacks, or only what it lacks for the image of one version of Kubernetes.
+// Several may run at once, and any may be killed.
+func (c Cache) Assemble(ctx context.Context, version string) error {
+	parts, err := contentsFor(version)
+	if err != nil {
+		return err
+	}
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(3) // so that one part compiles while another downloads
-	for _, p := range contents() {
+	for _, p := range parts {
 		group.Go(func() error { return c.ensure(ctx, p) })
 	}
 	return group.Wait()

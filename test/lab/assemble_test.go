@@ -3,6 +3,7 @@ package lab
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -10,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/test/expect"
 )
 
@@ -56,4 +58,18 @@ func TestDownloadFromMakerIsChecked(t *testing.T) {
 			t.Errorf("%s: got %v; file exists: %t", name, err, exists(path))
 		}
 	}
+}
+
+func TestOneVersionNeedsOnlyItsOwnParts(t *testing.T) {
+	parts, err := contentsFor("1.34.3")
+	expect.OK(t, err)
+	ids, all := fmt.Sprint(slice.Map(parts, part.id)), slice.Map(contents(), part.id)
+	for name, want := range map[string]bool{
+		"containerd-": true, "etcd-3.6.5": true, "coredns-1.12.1": true, "pause-3.9": true,
+		"etcd-3.5": false, "coredns-1.12.0": false, "flannel": false, "1.33": false, oldKubernetes: false,
+	} {
+		expect.Equal(t, "having "+name, strings.Contains(ids, name), want)
+	}
+	expect.Equal(t, "what the mirror would not serve", len(slice.Without(slice.Map(parts, part.id), all)), 0)
+	expect.Error(t, Cache(t.TempDir()).Assemble(t.Context(), "1.34"), `no Kubernetes "1.34"`, "1.34.3, 1.33.4")
 }

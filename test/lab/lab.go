@@ -23,8 +23,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/test/need"
 )
 
@@ -58,21 +60,40 @@ series:
 // release is a version of Kubernetes and the versions that go with it.
 type release struct{ kubernetes, crictl, etcd, coredns, pause string }
 
+var releases = []release{
+	{kubernetes: "1.34.3", crictl: "1.34.0", etcd: "3.6.5", coredns: "1.12.1", pause: "3.10.1"},
+	{kubernetes: "1.33.4", crictl: "1.33.0", etcd: "3.5.21", coredns: "1.12.0", pause: "3.10"},
+}
+
+// parts are all that the release's plain image takes from the mirror, the longest to build first.
+func (r release) parts() []part {
+	images := []part{corednsImage(r.coredns), etcdImage(r.etcd), pauseImage(r.pause), kubernetesImages(r.kubernetes)}
+	return slices.Concat([]part{containerdRelease()}, images, []part{crictlRelease(r.crictl), runcRelease(),
+		cniRelease(), pauseImage("3.9"), kubernetesRelease(r.kubernetes, images), apiServerRelease(r.kubernetes)})
+}
+
 // contents lists the parts that the mirror serves, in the order to build them.
-func contents() []part {
-	parts := []part{containerdRelease(), runcRelease(), cniRelease(), pauseImage("3.9"), extraImages(),
-		apiServerRelease(oldKubernetes)}
-	for _, r := range []release{
-		{kubernetes: "1.34.3", crictl: "1.34.0", etcd: "3.6.5", coredns: "1.12.1", pause: "3.10.1"},
-		{kubernetes: "1.33.4", crictl: "1.33.0", etcd: "3.5.21", coredns: "1.12.0", pause: "3.10"},
-	} {
-		images := []part{corednsImage(r.coredns), etcdImage(r.etcd), pauseImage(r.pause),
-			kubernetesImages(r.kubernetes)}
-		parts = append(parts, images...)
-		parts = append(parts, crictlRelease(r.crictl), kubernetesRelease(r.kubernetes, images),
-			apiServerRelease(r.kubernetes))
+func contents() (parts []part) {
+	for _, r := range releases {
+		for _, p := range r.parts() {
+			if !slices.ContainsFunc(parts, func(other part) bool { return other.name == p.name }) {
+				parts = append(parts, p)
+			}
+		}
 	}
-	return append(parts, flannelImage(), datapathImages())
+	return append(parts, flannelImage(), extraImages(), datapathImages(), apiServerRelease(oldKubernetes))
+}
+
+// contentsFor is what one version of Kubernetes needs, or with none, everything.
+func contentsFor(version string) ([]part, error) {
+	if version == "" {
+		return contents(), nil
+	}
+	if r, ok := slice.Find(releases, func(r release) bool { return r.kubernetes == version }); ok {
+		return r.parts(), nil
+	}
+	known := slice.Map(releases, func(r release) string { return r.kubernetes })
+	return nil, fmt.Errorf("the lab has no Kubernetes %q; use one of: %s", version, strings.Join(known, ", "))
 }
 
 // Cache is the folder that keeps what the lab has assembled and recorded.

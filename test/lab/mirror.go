@@ -14,18 +14,23 @@ import (
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 )
 
 // Mirror returns the handler that serves the assembled parts and the OS snapshot. It downloads nothing.
 func (c Cache) Mirror() (http.Handler, error) {
-	folders := mirror{c.snapshotDir(), c.dir(ciliumImages())} // either may be absent
 	for _, p := range contents() {
 		if err := c.require(p); err != nil {
 			return nil, err
 		}
-		folders = append(folders, c.dir(p))
 	}
-	return folders, nil
+	return c.folders(), nil
+}
+
+// folders are all that may be served. Any may be absent.
+func (c Cache) folders() mirror {
+	return append(mirror{c.snapshotDir(), c.dir(ciliumImages())}, slice.Map(contents(), c.dir)...)
 }
 
 // mirror serves several folders as one.

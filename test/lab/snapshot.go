@@ -28,7 +28,7 @@ func (c Cache) snapshotDir() string { return filepath.Join(string(c), "snapshot"
 // Snapshot runs a command against the mirror, and records what it reads from
 // the OS archive, so that StartMirror can serve the same without a network.
 func (c Cache) Snapshot(ctx context.Context, name string, args ...string) error {
-	if err := c.Assemble(ctx); err != nil {
+	if err := c.Assemble(ctx, ""); err != nil {
 		return err
 	}
 	mirror, err := c.Mirror()

@@ -29,10 +29,10 @@ const (
 	envHeader       = signature + " Source this file.\n"
 )
 
-// Up assembles the lab and starts, in dir, those of its servers that do not run.
+// Up assembles the lab, as Assemble does, and starts, in dir, those of its servers that do not run.
 // It reports whether it started any. The mirror is this same program, run with
 // the argument "serve", which must call Serve.
-func (c Cache) Up(ctx context.Context, dir string, with Services) (started bool, err error) {
+func (c Cache) Up(ctx context.Context, dir, version string, with Services) (started bool, err error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return false, err
 	}
@@ -55,7 +55,7 @@ func (c Cache) Up(ctx context.Context, dir string, with Services) (started bool,
 			return false, fmt.Errorf("the lab is running without %s; %s", service, startAgain)
 		}
 	}
-	if err := c.Assemble(ctx); err != nil {
+	if err := c.Assemble(ctx, version); err != nil {
 		return false, err
 	}
 
@@ -244,17 +244,13 @@ func (c Cache) StartMirror(ctx context.Context, dir string) error {
 	return nil
 }
 
-// Serve runs the mirror on the socket that Up hands down, until ctx ends.
+// Serve runs the mirror on the socket that Up hands down, until ctx ends. It serves each part once that is assembled.
 func (c Cache) Serve(ctx context.Context) error {
-	handler, err := c.Mirror()
-	if err != nil {
-		return err
-	}
 	listener, err := net.FileListener(os.NewFile(3, "socket"))
 	if err != nil {
 		return fmt.Errorf("only `lab up` starts the mirror: %w", err)
 	}
-	server := &http.Server{Handler: handler, ReadHeaderTimeout: time.Minute}
+	server := &http.Server{Handler: c.folders(), ReadHeaderTimeout: time.Minute}
 	context.AfterFunc(ctx, func() { _ = server.Close() })
 	if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
 		return err

@@ -39,7 +39,7 @@ func TestDownEndsOnlyItsOwn(t *testing.T) {
 func TestUpKeepsAStrangersEnv(t *testing.T) {
 	dir := t.TempDir()
 	put(t, filepath.Join(dir, "env"), "mine")
-	_, err := Cache(t.TempDir()).Up(t.Context(), dir, nil)
+	_, err := Cache(t.TempDir()).Up(t.Context(), dir, "", nil)
 	if err == nil || !strings.Contains(err.Error(), "not the lab's") || read(filepath.Join(dir, "env")) != "mine" {
 		t.Errorf("got %v, want a refusal", err)
 	}

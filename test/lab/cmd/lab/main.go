@@ -19,7 +19,8 @@ import (
 var errUsage = errors.New(`usage:
   lab assemble                build the mirror's contents, once
   lab assemble cilium         add Cilium to them
-  lab up DIR                  start the mirror, Keystone and Glance; write DIR/env and DIR/versions.yaml;
+  lab assemble VERSION        build only what the image of that Kubernetes needs
+  lab up DIR [VERSION]        start the mirror, Keystone and Glance; write DIR/env and DIR/versions.yaml;
                               WITH may name barbican, magnum, compute and capi; the last two need root
   lab down DIR                stop them
   lab snapshot -- COMMAND...  record what COMMAND reads from the OS archive, for tests`)
@@ -45,15 +46,19 @@ func run(args []string) error {
 	}
 	switch {
 	case len(args) == 1 && args[0] == "assemble":
-		return cache.Assemble(ctx)
+		return cache.Assemble(ctx, "")
 	case len(args) == 2 && args[0] == "assemble" && args[1] == "cilium":
 		return cache.AssembleCilium(ctx)
+	case len(args) == 2 && args[0] == "assemble":
+		return cache.Assemble(ctx, args[1])
 	case len(args) == 1 && args[0] == "serve":
 		return cache.Serve(ctx)
 	case len(args) == 2 && args[0] == "mirror":
 		return cache.StartMirror(ctx, args[1])
 	case len(args) == 2 && args[0] == "up" && isFolderName(args[1]):
-		return up(ctx, cache, args[1])
+		return up(ctx, cache, args[1], "")
+	case len(args) == 3 && args[0] == "up" && isFolderName(args[1]):
+		return up(ctx, cache, args[1], args[2])
 	case len(args) == 2 && args[0] == "down" && isFolderName(args[1]):
 		return lab.Down(ctx, args[1])
 	case len(args) > 2 && args[0] == "snapshot" && args[1] == "--":
@@ -64,7 +69,7 @@ func run(args []string) error {
 
 func isFolderName(arg string) bool { return arg != "" && arg[0] != '-' }
 
-func up(ctx context.Context, cache lab.Cache, dir string) error {
+func up(ctx context.Context, cache lab.Cache, dir, version string) error {
 	with, err := lab.ParseServices(os.Getenv("WITH"))
 	if err != nil {
 		return err
@@ -72,7 +77,7 @@ func up(ctx context.Context, cache lab.Cache, dir string) error {
 	if err := os.Setenv("KERNEL_ARGS", strings.Join(qemu.EmulationArgs(), " ")); err != nil { // for scripts/compute-up
 		return err
 	}
-	started, err := cache.Up(ctx, dir, with)
+	started, err := cache.Up(ctx, dir, version, with)
 	if err != nil {
 		return err
 	}
