@@ -39,7 +39,7 @@ type catalogFlags struct {
 func (c *catalogFlags) define(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&c.selection.Variants, "variant", nil, "only this variant (`name`); repeats")
 	flags.StringVar(&c.selection.CPU, "cpu", "", "take each image at this CPU baseline (`level`), as its own variant")
-	flags.IntVarP(&c.jobs, "jobs", "j", 1, "how many images to build at once")
+	flags.IntVarP(&c.jobs, "jobs", "j", 1, "how many images to work on at once")
 	flags.BoolVar(&c.replaceAdopted, "replace-adopted", false, "build an image even where an adopted disk has its name")
 	flags.StringVar(&c.releasesAPI, "releases-api", "",
 		"read releases at this `URL`, without the token, where $GITHUB_API_URL is a server of your own")

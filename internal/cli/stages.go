@@ -213,7 +213,8 @@ func (a *app) releaseCommand() *cobra.Command {
 			"It checks programs, key, disk space and cloud rights first, and writes the lock if there is none.\n" +
 			"Where the catalog has scan, every run judges the image with grype before it is booted.\n" +
 			"Where the catalog's smoke_runners has nova or capo, the first --cloud gets the unlisted candidate and\n" +
-			"tests it, and no other cloud or channel gets the image until it has passed.",
+			"tests it, and no other cloud or channel gets the image until it has passed.\n" +
+			"With --jobs, as many are tested at once as the host has room for, and each is uploaded during its test.",
 		Example: "  nodekiln release --cloud production\n" +
 			"  nodekiln release 1.35 --cloud production --visibility public --dry-run\n" +
 			"  nodekiln release --channel s3://images/k8s",

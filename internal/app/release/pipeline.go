@@ -264,8 +264,13 @@ type stage struct {
 	vital bool
 	// needsOlder makes an image that must pass the suite upgrade wait for those before it.
 	needsOlder bool
-	run        func(ctx context.Context, img catalog.Image) (Step, error)
+	// long makes the later stages begin their work ahead, beside this one.
+	long  bool
+	ahead aheadFunc // may be nil
+	run   func(ctx context.Context, img catalog.Image) (Step, error)
 }
+
+func (s stage) title() string { return Step{Stage: s.name, Runner: s.runner, Place: s.Place}.Title() }
 
 // run takes every image through the stages. One image's failure does not stop another.
 func (p *Pipeline) run(ctx context.Context, stages ...stage) Report {
@@ -290,11 +295,20 @@ func upgrades(img catalog.Image) bool { return slices.Contains(img.Smoke, artifa
 
 func (p *Pipeline) runImage(ctx context.Context, img catalog.Image, stages []stage) ImageReport {
 	report := ImageReport{Identity: img.Identity()}
-	for _, s := range stages {
+	due := func(s stage) bool { return !s.blockedBy(report.Steps) && ctx.Err() == nil }
+	begun := make([]*headStart, len(stages))
+	for i, s := range stages {
 		step := Step{Result: Skipped}
-		if !s.blockedBy(report.Steps) && ctx.Err() == nil {
+		if due(s) {
+			for j := i + 1; s.long && j < len(stages); j++ {
+				if later := stages[j]; later.ahead != nil && begun[j] == nil && due(later) {
+					begun[j] = later.startAhead(ctx, img)
+				}
+			}
+			begun[i].await()
 			step = s.attempt(ctx, img)
 		}
+		begun[i].end()
 		step.Stage, step.Runner, step.Place, step.scope = s.name, s.runner, s.Place, s.scope()
 		report.Steps = append(report.Steps, step)
 	}
@@ -328,7 +342,7 @@ func (s stage) blockedBy(before []Step) bool {
 
 func (s stage) attempt(ctx context.Context, img catalog.Image) Step {
 	started := time.Now()
-	step, err := s.run(progress.Stage(ctx, Step{Stage: s.name, Runner: s.runner, Place: s.Place}.Title()), img)
+	step, err := s.run(progress.Stage(ctx, s.title()), img)
 	if step.fail(err); s.vital && step.Result == Withheld { // for the other places' sake, which still want the image
 		step.fail(fmt.Errorf("it cannot be tested here: %s; or name another cloud with --smoke-cloud", step.Detail))
 		step.Detail = ""

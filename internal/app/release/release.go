@@ -177,7 +177,10 @@ func (d *delivery) releaseStages(r Release, todo work) []stage {
 	var early []stage
 	if len(awaited) > 0 && !ground.Borrowed {
 		early = []stage{listing[first].onlyFor(awaited, "it has no test to pass there")}
-		early[0].vital = true
+		early[0].vital, early[0].ahead = true, d.uploadAhead(ground.Cloud, awaited)
+	}
+	for i, cloud := range r.Target.Clouds {
+		listing[i].ahead = d.uploadAhead(cloud, slice.Filter(todo.smoke[artifact.QEMU], lacksName(awaited)))
 	}
 	again := signing
 	if d.to.DryRun {
@@ -373,7 +376,8 @@ type need struct {
 func (p *Pipeline) needs(images []catalog.Image) []need {
 	const mib = 1 << 20
 	const perImage, perRawImage, perRelease, perJob, perGuest = 700 * mib, 1600 * mib, 500 * mib, 4096 * mib, 1024 * mib
-	out, cache := need{p.config.Out, "--out", 0}, need{p.config.Fetch.Cache, "--cache", perGuest}
+	tests := min(int64(max(1, p.config.Jobs)), roomOn(artifact.QEMU).size)
+	out, cache := need{p.config.Out, "--out", 0}, need{p.config.Fetch.Cache, "--cache", tests * perGuest}
 	releases := map[string]bool{}
 	for _, img := range images {
 		releases[img.Kubernetes] = true

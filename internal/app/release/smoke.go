@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"sync"
 
 	"github.com/Masterminds/semver/v3"
 
@@ -54,10 +53,8 @@ func (p *Pipeline) Smoke(ctx context.Context, t Trial) (Report, error) {
 
 // smokeStage can keep a record that has passed.
 func (p *Pipeline) smokeStage(t Trial, keep bool) stage {
-	// Guests that compete for the cores miss their deadlines.
-	var oneAtATime sync.Mutex
-	s := smokeOn(t.Name())
-	s.needsOlder = keep && t.Cloud == nil
+	s, room := smokeOn(t.Name()), roomOn(t.Name())
+	s.needsOlder, s.long = keep && t.Cloud == nil, t.Cloud == nil
 	s.run = func(ctx context.Context, img catalog.Image) (Step, error) {
 		record, err := p.built(img)
 		if err != nil {
@@ -66,8 +63,11 @@ func (p *Pipeline) smokeStage(t Trial, keep bool) stage {
 		if keep && p.passed(t.Options, img, record) {
 			return Step{Result: Unchanged, Detail: "these bytes have passed"}, nil
 		}
-		oneAtATime.Lock()
-		defer oneAtATime.Unlock()
+		leave, err := room.enter(ctx, t.suitesFor(img, record))
+		if err != nil {
+			return Step{}, err
+		}
+		defer leave()
 		var result artifact.Smoke
 		err = t.withCandidate(ctx, p.dir(img), record, func() (err error) {
 			result, err = p.boot(ctx, img, record, t)
@@ -97,6 +97,13 @@ func smokeOn(runner artifact.Runner) stage {
 	return stage{name: "smoke", runner: runner}
 }
 
+func (t Trial) suitesFor(img catalog.Image, record artifact.Image) []string {
+	if len(t.Suites) > 0 {
+		return t.Suites
+	}
+	return t.Name().Owes(slices.Concat(slice.Map(record.Suites, artifact.Unqualified), img.Smoke))
+}
+
 // boot gathers what the suites need, and runs them.
 func (p *Pipeline) boot(
 	ctx context.Context, img catalog.Image, record artifact.Image, t Trial,
@@ -106,10 +113,8 @@ func (p *Pipeline) boot(
 		return artifact.Smoke{}, err
 	}
 	defer work.Remove()
-	test := smoke.Test{Suites: t.Suites, KubeletArgs: img.Testing.KubeletArgs, CPUAllow: img.Testing.CPUAllow}
-	if len(test.Suites) == 0 {
-		test.Suites = t.Name().Owes(slices.Concat(slice.Map(record.Suites, artifact.Unqualified), img.Smoke))
-	}
+	test := smoke.Test{KubeletArgs: img.Testing.KubeletArgs, CPUAllow: img.Testing.CPUAllow}
+	test.Suites = t.suitesFor(img, record)
 	if t.Cloud != nil {
 		test.Candidate = func(ctx context.Context) (string, error) { return t.Cloud.Candidate(ctx, record, "") }
 	} else if len(img.Testing.Addons) > 0 {

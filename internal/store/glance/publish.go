@@ -8,6 +8,7 @@ import (
 	"iter"
 	"maps"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -86,6 +87,9 @@ func planPublish(v view, t transfer) (Plan, error) {
 		want.Set[propState], want.Hidden = string(artifact.Candidate), new(true)
 		if target.Properties[propSmoke] == "" { // or else a promote has begun, and has set it
 			want.Visibility = Private
+		}
+		if !slices.Contains(want.AddTags, trialTag) { // it is to stay, so a killed run's mark would stay too
+			want.Remove = slices.Concat(want.Remove, target.markKeys())
 		}
 		drift = repair(target, want)
 	}

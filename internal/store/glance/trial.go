@@ -3,11 +3,13 @@ package glance
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/nodekiln/nodekiln/internal/base/progress"
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 )
 
@@ -43,13 +45,13 @@ func (c *Cloud) Now(ctx context.Context) (time.Time, error) {
 // propTrial and a run's name hold that run's mark. Runs that test the same bytes share one copy.
 const propTrial = trialTag + "_"
 
-func (r record) marks() (marks []string) {
-	for key, mark := range r.Properties {
-		if strings.HasPrefix(key, propTrial) {
-			marks = append(marks, mark)
-		}
-	}
-	return marks
+func (r record) markKeys() []string {
+	isMark := func(key string) bool { return strings.HasPrefix(key, propTrial) }
+	return slice.Filter(slices.Sorted(maps.Keys(r.Properties)), isMark)
+}
+
+func (r record) marks() []string {
+	return slice.Map(r.markKeys(), func(key string) string { return r.Properties[key] })
 }
 
 // MarkTrial tells other runs that this one needs what UploadTrial has made.
