@@ -66,6 +66,15 @@ func (p Place) String() string {
 	return p.Path + " in " + p.Image
 }
 
+// Repository is the name of its container image, without the tag or digest.
+func (p Place) Repository() string {
+	folder, last := path.Split(p.Image)
+	if at := strings.IndexAny(last, ":@"); at >= 0 {
+		return folder + last[:at]
+	}
+	return p.Image
+}
+
 // Package is one package in one place: its package manager's list, its program, or its metadata.
 type Package struct {
 	Kind    Kind   `json:"kind"`
@@ -83,6 +92,12 @@ type Package struct {
 	// without raising upstream's version, so only that package's version tells whether it is affected.
 	PatchedBy string `json:"patched_by,omitempty"`
 }
+
+// HasSystem reports whether the distribution and the release of an OS's package are known.
+func (p Package) HasSystem() bool { return strings.Contains(p.OS, "-") }
+
+// IsKernel goes by the name, since Ubuntu has a source for each flavour.
+func (p Package) IsKernel() bool { return p.Kind == Deb && strings.HasPrefix(p.Name, "linux-image-") }
 
 // Gap is something that may hold packages which are not listed.
 type Gap struct {
@@ -120,7 +135,7 @@ func (inv Inventory) Lookup(kind Kind, name string) Answer {
 
 func (p Package) isCalled(name string) bool {
 	names := []string{p.Name, p.Source, word(p.Name)}
-	if p.Kind == Deb && strings.HasPrefix(p.Name, "linux-image-") { // Ubuntu has a source for each flavour
+	if p.IsKernel() {
 		names = append(names, Kernel)
 	}
 	return slices.ContainsFunc(names, func(own string) bool { return strings.EqualFold(own, name) })
