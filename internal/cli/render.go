@@ -166,7 +166,9 @@ func (a *app) printStages(w io.Writer, report release.Report) {
 	var next string
 	for _, image := range report.Images {
 		last := image.Steps[len(image.Steps)-1].Stage
-		idle := !slices.ContainsFunc(image.Steps, func(s release.Step) bool { return s.Result != release.Unchanged })
+		idle := !slices.ContainsFunc(image.Steps, func(s release.Step) bool {
+			return s.Result != release.Unchanged && s.Result != release.Skipped
+		})
 		var planned []string
 		for _, step := range image.Steps {
 			if a.printDetails(w, image.Name, step); step.Result == release.Failed {

@@ -33,7 +33,7 @@ type Target struct {
 
 type store struct {
 	Place
-	lifecycle.Store
+	lifecycle.Destination
 }
 
 // stores returns the clouds, and then the channel.
@@ -174,26 +174,34 @@ func (d *delivery) promoteStages(approve approver, unpublished bool) []stage {
 		if err != nil {
 			return Step{}, err
 		}
-		var in *batch
-		if s.Channel != "" {
-			if hasName(d.slow, img.Name) && !d.to.DryRun {
-				defer d.finish(ctx, s)
-			}
-			d.promoting.RLock()
-			defer d.promoting.RUnlock()
-			in = d.batch
-		}
-		plan, err := s.PlanPromote(ctx, lifecycle.Promotion{
-			Dir: d.dir(img), Approval: approval, EOL: d.endOfLife(img),
+		return d.list(ctx, s, s.PlanPromote, lifecycle.Promotion{
+			Dir: d.dir(img), Approval: approval, EOL: d.endOfLife(img), Terms: d.required(img).TermsMetBy(approval),
 			Rollback: d.to.Rollback, Unpublished: unpublished,
 		})
-		plan, err = d.apply(ctx, s, plan, err)
-		step := d.step(s, plan)
-		if err == nil {
-			step.batch = in
-		}
-		return step, err
 	})
+}
+
+// list plans a promotion and applies it. In a channel, that joins the batch for the next index.
+func (d *delivery) list(
+	ctx context.Context, s store, decide func(context.Context, lifecycle.Promotion) (lifecycle.Plan, error),
+	p lifecycle.Promotion,
+) (Step, error) {
+	var in *batch
+	if s.Channel != "" {
+		if hasName(d.slow, p.Approval.Image.Name) && !d.to.DryRun {
+			defer d.finish(ctx, s)
+		}
+		d.promoting.RLock()
+		defer d.promoting.RUnlock()
+		in = d.batch
+	}
+	plan, err := decide(ctx, p)
+	plan, err = d.apply(ctx, s, plan, err)
+	step := d.step(s, plan)
+	if err == nil {
+		step.batch = in
+	}
+	return step, err
 }
 
 // askChannel keeps a cloud from taking what the channel beside it has revoked, or may have, or has left behind.

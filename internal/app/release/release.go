@@ -82,7 +82,10 @@ func (p *Pipeline) Release(ctx context.Context, r Release) (Report, error) {
 	if err != nil {
 		return Report{}, err
 	}
-	todo := p.outstanding(ctx, l, r.Smoke)
+	todo, held, err := p.lessWhatIsListed(ctx, r, l, p.outstanding(ctx, l, r.Smoke))
+	if err != nil {
+		return Report{}, err
+	}
 	r.trials, err = p.preflight(ctx, r, todo)
 	if err = errors.Join(err, p.canScan()); err == nil {
 		err = p.prepareScan(ctx, r.Target.DryRun)
@@ -102,7 +105,7 @@ func (p *Pipeline) Release(ctx context.Context, r Release) (Report, error) {
 	}
 	d := p.deliverTo(r.Target)
 	d.slow = todo.tests(artifact.Runners()...)
-	return d.deliver(ctx, d.releaseStages(r, todo)...), nil
+	return d.conclude(ctx, held, d.deliver(ctx, d.heeding(held, d.releaseStages(r, todo))...)), nil
 }
 
 // work is what the images have ahead of them.

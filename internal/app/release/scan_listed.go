@@ -140,7 +140,7 @@ func (d *delivery) withListed(ctx context.Context, img catalog.Image, verdict er
 		return verdict
 	}
 	lines := []string{howToExcuse}
-	found, err := once(d.Pipeline, "listed", func() (survey.Survey, error) { return d.listed(ctx, d.to) })
+	found, err := d.listedBefore(ctx)
 	if err != nil && !errors.Is(err, channel.ErrNoIndex) {
 		lines = append(lines, fmt.Sprintf("a build that stays listed may have the same: %v", err))
 	}
@@ -155,7 +155,7 @@ func (d *delivery) withListed(ctx context.Context, img catalog.Image, verdict er
 		switch where := strings.Join(places[b], " and "); {
 		case where == "":
 		case b.SHA256 == record.SHA256:
-			lines = append(lines, "this very build stays listed in "+where+" until it is replaced or revoked")
+			lines = append(lines, staysListed(where))
 		default:
 			lines = append(lines, fmt.Sprintf("%s's build %.12s stays listed in %s, and %s",
 				b.Name, b.SHA256, where, refusal.Shared(d.judge(ctx, b))))
@@ -164,10 +164,27 @@ func (d *delivery) withListed(ctx context.Context, img catalog.Image, verdict er
 	return fmt.Errorf("%w\n%s", verdict, strings.Join(lines, "\n"))
 }
 
+func staysListed(where string) string {
+	return "this very build stays listed in " + where + " until it is replaced or revoked"
+}
+
+// listedBefore looks only once, so it may miss what this run promotes.
+func (d *delivery) listedBefore(ctx context.Context) (survey.Survey, error) {
+	return once(d.Pipeline, "listed", func() (survey.Survey, error) { return d.listed(ctx, d.to) })
+}
+
+// readBill is for one of those builds, which the images in work share.
+func (p *Pipeline) readBill(ctx context.Context, b *survey.Build) error {
+	_, err := once(p, "bill "+b.SHA256, func() (*survey.Build, error) {
+		return b, survey.ReadBills(ctx, []*survey.Build{b})
+	})
+	return err
+}
+
 // judge serves only a message, so it waits for no download of a database.
 func (p *Pipeline) judge(ctx context.Context, b *survey.Build) (vuln.Scan, error) {
 	return once(p, "scan "+b.SHA256, func() (vuln.Scan, error) {
-		if err := survey.ReadBills(ctx, []*survey.Build{b}); err != nil {
+		if err := p.readBill(ctx, b); err != nil {
 			return vuln.Scan{}, err
 		} else if b.Bill == nil {
 			return vuln.Scan{}, errors.New(b.Unread)

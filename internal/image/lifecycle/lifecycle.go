@@ -42,6 +42,7 @@ type Build struct {
 
 	Built    time.Time `json:"-"`
 	BuildKey string    `json:"-"` // the hash of its inputs, if that is known
+	Terms    string    `json:"-"` // of its last promotion that knew them
 	// Order rises with each promotion under the name. It is 0 for a build that has had none.
 	Order int64 `json:"-"`
 	// WasListed is set on a revoked build that lost its name by that. A channel sets it on each revoked build.
@@ -187,6 +188,14 @@ type Store interface {
 	PlanFinish(ctx context.Context) (Plan, error)
 }
 
+// Destination is a store that images are released to.
+type Destination interface {
+	Store
+	// PlanKeep is PlanPromote for the listed build, where neither its disk nor its evidence is at hand. It lists
+	// nothing anew, so the approval has only the image and who is to have signed it. It may fail with ErrNeedsImage.
+	PlanKeep(ctx context.Context, p Promotion) (Plan, error)
+}
+
 // Plan is what a store would do. Its warnings are the caller's to show.
 type Plan struct {
 	// Outcome has only those changes that the store has yet to make.
@@ -224,6 +233,8 @@ var (
 	ErrRevoked = errors.New("revoked")
 	// ErrRetired refuses a name that was retired.
 	ErrRetired = errors.New("retired")
+	// ErrNeedsImage means that only publishing and promoting can make a listed build as it is wanted.
+	ErrNeedsImage = errors.New("it has to be released again")
 	// ErrKept stops a prune: a build has come into use, or into doubt, since the plan was made.
 	ErrKept = errors.New("has to be kept after all")
 )

@@ -20,6 +20,8 @@ type Promotion struct {
 	// Approval may hold the image alone, for a preview. Such a plan cannot be applied.
 	Approval artifact.Approval
 	EOL      string // the day on which its series ends (2027-02-28), or empty
+	// Terms is a digest of what the gate asked of the evidence, beyond what the build key covers. It may be unknown.
+	Terms string
 	// Rollback allows a build that was superseded, or is older than the listed one.
 	Rollback bool
 	// Unpublished plans as if the plan of PlanPublish had been applied.

@@ -73,6 +73,8 @@ type Entry struct {
 	Evidence   []EvidenceFile  `json:"evidence"`
 	// BuildKey is the hash of the inputs that last gave these bytes.
 	BuildKey string `json:"build_key,omitempty"`
+	// Terms is the hash of what the catalog last asked of its test and its scan.
+	Terms string `json:"terms,omitempty"`
 	// SBOMSchema is as in the image's record.
 	SBOMSchema int `json:"sbom_schema,omitempty"`
 	// Scan sums up the latest scan of it, which may be later than the one among the evidence.
@@ -191,7 +193,7 @@ func (i Index) Snapshot(names ...string) lifecycle.Snapshot {
 			add(lifecycle.Build{
 				Identity: e.Identity, Path: e.Path, SHA256: e.SHA256, Size: e.Size, Hidden: e.Superseded, EOL: e.EOL,
 				Smoke: artifact.Verdict(e.Waiver, e.Failed), Created: e.Promoted, Built: e.Built,
-				BuildKey: e.BuildKey, Order: int64(n),
+				BuildKey: e.BuildKey, Terms: e.Terms, Order: int64(n),
 			})
 		}
 	}

@@ -196,7 +196,7 @@ func (s *Store) PlanFinish(ctx context.Context) (lifecycle.Plan, error) {
 				d.enter(*p)
 			}
 		}
-		if len(d.changes) == 0 && d.base.Number > 0 && d.base.Expires.Sub(d.now) < d.validity()/2 {
+		if len(d.changes) == 0 && d.dueForRenewal() {
 			d.renew()
 		}
 		return d.seal(ctx)
@@ -266,7 +266,7 @@ func newEntry(p lifecycle.Promotion) Entry {
 		Identity: img.Identity, File: img.File, Built: img.Built.UTC().Truncate(time.Second), EOL: p.EOL,
 		Key: approval.Key, Passed: []Suite{}, Waiver: approval.Waiver, Failed: approval.Failed,
 		Glance: img.Glance, Drivers: img.Drivers, BuildKey: img.BuildKey, SBOMSchema: img.SBOMSchema,
-		Versions: img.Inputs.Versions(),
+		Versions: img.Inputs.Versions(), Terms: p.Terms,
 	}
 	if approval.Smoke == nil || approval.Waiver != "" {
 		return e
@@ -347,6 +347,10 @@ func (d *draft) enter(p promotion) (added bool) {
 	} else if i.Images[n].BuildKey != e.BuildKey { // or else these bytes would seem outdated for ever
 		i.Images[n].BuildKey = e.BuildKey
 		d.changed("has a new build key for %s", e.Name)
+	}
+	if !added && e.Terms != "" && i.Images[n].Terms != e.Terms {
+		i.Images[n].Terms = e.Terms
+		d.changed("notes what %s had to pass", e.Name)
 	}
 	// A whole series has one date, as its older patches may never be promoted again.
 	moved := false

@@ -49,6 +49,9 @@ func planPromote(v view, to lifecycle.Promotion, as Visibility) (Plan, error) {
 	if key := to.Approval.Image.BuildKey; key != "" {
 		want.Set[propBuildKey] = key
 	}
+	if to.Terms != "" {
+		want.Set[propTerms] = to.Terms
+	}
 	return planListing(v, to, want, as)
 }
 

@@ -45,6 +45,8 @@ const (
 	propFailed = "nodekiln_smoke_failed"
 	// propBuildKey is the hash of the inputs that last gave these bytes.
 	propBuildKey = "nodekiln_build_key"
+	// propTerms is the hash of what the catalog last asked of their test and their scan.
+	propTerms = "nodekiln_terms"
 	// Each of these three holds the reason.
 	propPinned  = "nodekiln_pinned"
 	propRevoked = "nodekiln_revoked"

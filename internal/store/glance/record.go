@@ -216,7 +216,7 @@ func (r record) build(all []record) lifecycle.Build {
 		Identity: r.identity(), ID: r.ID, SHA256: r.sha256(), Size: r.Size, State: state, Hidden: r.Hidden,
 		Smoke: artifact.Outcome(p[propSmoke]), Created: r.Created, Built: r.built(), BuildKey: p[propBuildKey],
 		Revoked: p[propRevoked], Retired: p[propRetired], Order: r.order(), Hold: r.pin(),
-		Boots:   r.Status == statusActive,
+		Boots: r.Status == statusActive, Terms: p[propTerms],
 		Deleted: !r.stored() && (r.retired() || state == artifact.Usable || state == artifact.Superseded),
 		// One that a person has deactivated is revoked too, but is still on its name.
 		WasListed: r.revokedWhileListed() || state == artifact.Revoked && !r.Hidden && !r.markedRevoked(),
