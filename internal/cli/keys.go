@@ -21,6 +21,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/client/fetch"
 	"github.com/nodekiln/nodekiln/internal/client/keyless"
+	"github.com/nodekiln/nodekiln/internal/client/transit"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/store/channel"
 	"github.com/nodekiln/nodekiln/internal/trust/sign"
@@ -57,15 +58,22 @@ func (k *keyFlags) define(flags *pflag.FlagSet) {
 
 // takePrivateKey is for a command that signs. As with cosign, --key is private or public by the command.
 func (a *app) takePrivateKey(cmd *cobra.Command, more ...string) {
-	const usage = "the private key's `file`; its password is $" + passwordVariable
+	const usage = "the private key's `file`, whose password is $" + passwordVariable + orKMS
 	a.take(cmd, more...).StringVar(&a.privateKey, "key", "cosign.key", usage)
 }
 
 // takePublicKeys is for a command that verifies.
 func (a *app) takePublicKeys(cmd *cobra.Command, more ...string) *pflag.FlagSet {
 	flags := a.take(cmd, append(more, identityFlags, "trusted-root")...)
-	flags.StringArrayVar(&a.publicKeys, "key", []string{"cosign.pub"}, "a trusted public key's `file`; repeats")
+	flags.StringArrayVar(&a.publicKeys, "key", []string{"cosign.pub"},
+		"a trusted public key's `file`"+orKMS+"; repeats")
 	return flags
+}
+
+// keyPair is the result of keygen.
+type keyPair struct {
+	Private string `json:"private_key"`
+	Public  string `json:"public_key"`
 }
 
 func (a *app) keygenCommand() *cobra.Command {
@@ -73,20 +81,22 @@ func (a *app) keygenCommand() *cobra.Command {
 		Use:   "keygen",
 		Short: "Write a signing key pair in cosign's format",
 		Long: "Write cosign.key and cosign.pub. It never overwrites a key, and names the private one\n" +
-			"in the .gitignore of its folder. The password is $" + passwordVariable + ", or else is asked for.",
-		Example: "  nodekiln keygen\n  COSIGN_PASSWORD=... nodekiln keygen --key keys/site.key",
-		Args:    cobra.NoArgs,
+			"in the .gitignore of its folder. The password is $" + passwordVariable + ", or else is asked for.\n" +
+			"For a key in Vault or OpenBao, it makes that key if there is none, and writes only cosign.pub.",
+		Example: "  nodekiln keygen\n  COSIGN_PASSWORD=... nodekiln keygen --key keys/site.key\n" +
+			"  nodekiln keygen --key hashivault://node-images",
+		Args: cobra.NoArgs,
 	}
 	a.takePrivateKey(cmd)
 	return runs(cmd, func(ctx context.Context, _ []string) error {
+		if transit.IsReference(a.privateKey) {
+			return a.keygenInKMS(ctx)
+		}
 		password, err := a.newPassword(ctx)
 		if err != nil {
 			return err
 		}
-		pair := struct {
-			Private string `json:"private_key"`
-			Public  string `json:"public_key"`
-		}{a.privateKey, strings.TrimSuffix(a.privateKey, ".key") + ".pub"}
+		pair := keyPair{a.privateKey, strings.TrimSuffix(a.privateKey, ".key") + ".pub"}
 		if err := sign.KeepFromGit(ctx, pair.Private); err != nil {
 			return err
 		}
@@ -122,7 +132,9 @@ func (a *app) loadSigner(ctx context.Context, path string) (*sign.Signer, error)
 	if err := a.checkSigstoreFlags(); err != nil {
 		return nil, err
 	}
-	if !a.keyless {
+	if !a.keyless && transit.IsReference(path) {
+		return a.kmsSigner(ctx, path)
+	} else if !a.keyless {
 		return sign.LoadSigner(path, func() ([]byte, error) { return a.password(ctx, "Password for "+path+": ") })
 	}
 	with, err := a.sigstore()
@@ -150,7 +162,7 @@ func (a *app) loadKeys(ctx context.Context) (sign.Keys, error) {
 // keysAndIdentities returns the keys in the files, and the identities that the flags name.
 func (a *app) keysAndIdentities(ctx context.Context, files []string) (keys sign.Keys, err error) {
 	if err = a.checkSigstoreFlags(); err == nil && len(files) > 0 {
-		keys, err = sign.LoadKeys(files...)
+		keys, err = a.readKeys(ctx, files)
 	}
 	if err != nil || !a.given(identityFlags) {
 		return keys, err

@@ -166,8 +166,7 @@ func (a *app) promoteCommand() *cobra.Command {
 		}
 		to, err := a.destination(ctx)
 		if err == nil && to.Channel != nil {
-			// site.key is the default where the public key is site.pub.
-			if key := strings.TrimSuffix(a.publicKeys[0], ".pub") + ".key"; !a.given("index-key") && exists(key) {
+			if key := privateHalf(a.publicKeys[0]); !a.given("index-key") && keyIsThere(key) {
 				a.indexKey = key
 			}
 			to.Index, _, err = a.indexOptions(ctx, signer, keys)

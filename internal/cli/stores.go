@@ -56,7 +56,8 @@ func (s *storeFlags) define(flags *pflag.FlagSet) {
 
 	flags.StringVar(&s.channel, "channel", "",
 		"a channel's `place`: a folder, s3://BUCKET/PREFIX or, to read only, an http(s) URL")
-	flags.StringVar(&s.indexKey, "index-key", "cosign.key", "the private key's `file` that signs the channel's index")
+	flags.StringVar(&s.indexKey, "index-key", "cosign.key",
+		"the private key's `file` that signs the channel's index"+orKMS)
 	flags.StringVar(&s.expires, "expires", "",
 		"how long the channel's index lasts, as a `span` such as 90d (default: as before, at first 30d)")
 	flags.StringArrayVar(&s.trust, "trust", nil,
@@ -270,7 +271,7 @@ func (a *app) indexOptions(
 	if err != nil {
 		return o, nil, release.Usage(err)
 	}
-	if i := slices.IndexFunc(a.trust, func(file string) bool { return !exists(file) }); i >= 0 {
+	if i := slices.IndexFunc(a.trust, func(file string) bool { return !keyIsThere(file) }); i >= 0 {
 		return o, nil, fmt.Errorf("--trust %s: %w", a.trust[i], fs.ErrNotExist)
 	}
 	others, err := a.keysAndIdentities(ctx, a.trust)
@@ -278,7 +279,7 @@ func (a *app) indexOptions(
 		return o, nil, err
 	}
 	if signer == nil {
-		if !a.keyless && !exists(a.indexKey) {
+		if !a.keyless && !keyIsThere(a.indexKey) {
 			if len(others) > 0 {
 				o.Trusted = others // which is enough for a plan
 			}

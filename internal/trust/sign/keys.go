@@ -22,6 +22,7 @@ import (
 	sigstore "github.com/sigstore/sigstore-go/pkg/sign"
 	"github.com/sigstore/sigstore/pkg/cryptoutils"
 	"github.com/sigstore/sigstore/pkg/signature"
+	"github.com/sigstore/sigstore/pkg/signature/options"
 
 	"github.com/nodekiln/nodekiln/internal/base/host"
 	"github.com/nodekiln/nodekiln/internal/base/slice"
@@ -46,12 +47,14 @@ type key struct {
 	digest   [sha256.Size]byte // of the key in PKIX DER
 }
 
+var errUnsupported = errors.New("only ECDSA P-256 keys and RSA keys of 2048, 3072 or 4096 bits are supported; " +
+	"`nodekiln keygen` makes one")
+
 func newKey(public crypto.PublicKey) (key, error) {
 	// A disk is signed by its SHA-256, which rules out keys that go with another hash.
 	details, err := signature.GetDefaultAlgorithmDetails(public)
 	if err != nil || details.GetHashType() != crypto.SHA256 {
-		return key{}, errors.New("only ECDSA P-256 keys and RSA keys of 2048, 3072 or 4096 bits are supported; " +
-			"`nodekiln keygen` makes one")
+		return key{}, errUnsupported
 	}
 	der, err := cryptoutils.MarshalPublicKeyToDER(public)
 	if err != nil {
@@ -162,7 +165,10 @@ func LoadSigner(path string, password func() ([]byte, error)) (*Signer, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", path, err)
 	}
-	return &Signer{privateKey{private, k}, k}, nil
+	sign := func(_ context.Context, sum []byte) ([]byte, error) {
+		return private.SignMessage(bytes.NewReader(nil), options.WithDigest(sum))
+	}
+	return &Signer{privateKey{sign, k}, k}, nil
 }
 
 // wrongPassword goes by the text because the library has no error value for it.

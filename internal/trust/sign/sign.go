@@ -1,5 +1,5 @@
 // Package sign signs an image and the evidence about it, and verifies both.
-// It writes cosign's keys and Sigstore's bundles. With a key, it needs no network.
+// It writes cosign's keys and Sigstore's bundles. With a key in a file, it needs no network.
 package sign
 
 import (
@@ -23,8 +23,6 @@ import (
 	"github.com/sigstore/sigstore-go/pkg/root"
 	sigstore "github.com/sigstore/sigstore-go/pkg/sign"
 	"github.com/sigstore/sigstore-go/pkg/verify"
-	"github.com/sigstore/sigstore/pkg/signature"
-	"github.com/sigstore/sigstore/pkg/signature/options"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/nodekiln/nodekiln/internal/base/textfile"
@@ -175,14 +173,14 @@ func (s *Signer) attest(ctx context.Context, about subject, predicateType string
 	return envelope{b}, err
 }
 
-// privateKey seals with no network.
+// privateKey seals with no log or authority.
 type privateKey struct {
-	signature.Signer
+	sign   func(ctx context.Context, sum []byte) ([]byte, error)
 	public key
 }
 
-func (k privateKey) Seal(_ context.Context, content sigstore.Content, sum, _ []byte) (*bundle.Bundle, error) {
-	signed, err := k.SignMessage(bytes.NewReader(nil), options.WithDigest(sum))
+func (k privateKey) Seal(ctx context.Context, content sigstore.Content, sum, _ []byte) (*bundle.Bundle, error) {
+	signed, err := k.sign(ctx, sum)
 	if err != nil {
 		return nil, err
 	}
