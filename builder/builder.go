@@ -128,16 +128,16 @@ func (b *Builder) build(ctx context.Context, j *job, dir artifact.Dir, old artif
 		return artifact.Image{}, err
 	}
 	defer os.Remove(evidence.Partial(dir))
-	packages, file, err := j.run(ctx, evidence.Partial(dir))
+	var found inventory.Inventory
+	packages, file, err := j.run(ctx, evidence.Partial(dir), func(ctx context.Context, root ext4.FS) (err error) {
+		found, err = takeInventory(ctx, root, j.work.Path)
+		return err
+	})
 	if err != nil {
 		return artifact.Image{}, err
 	}
 	record := j.record(packages, file, artifact.Builder{Version: b.Version, Revision: Revision, Tools: j.tools})
 	record.Catalog = b.Catalog.Commit(ctx, j.Image)
-	found, err := takeInventory(ctx, j.fileSystem("root.ext4"), j.work.Path)
-	if err != nil {
-		return record, err
-	}
 	inventory.Cache(b.Cache).Keep(record.SHA256, found)
 	if old.SHA256 != record.SHA256 {
 		return record, evidence.Replace(dir, record, found)

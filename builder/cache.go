@@ -16,6 +16,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/base/progress"
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
 	"github.com/nodekiln/nodekiln/internal/disk/ext4"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/disk/qcow2"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 )
@@ -24,22 +25,31 @@ import (
 type system struct {
 	root   ext4.FS
 	kernel string
-	known  *qcow2.Known // its clusters, already compressed
+	files  *pack.Pack // lends root the content of its files
 }
 
-// systemEntry is a folder in the cache. Its record is written last.
+// systemEntry is a folder in the cache. It has the file system without the clusters that its files fill,
+// a pack of those files, and a record, which is written last.
 type systemEntry string
 
 type systemRecord struct {
-	Schema int    `json:"schema"`
-	OS     string `json:"os"`
-	Kernel string `json:"kernel"`
-	SHA256 string `json:"sha256"`
+	Schema int          `json:"schema"`
+	OS     string       `json:"os"`
+	Kernel string       `json:"kernel"`
+	Loans  []qcow2.Loan `json:"loans"`
+	Seal   string       `json:"seal"`
+}
+
+// sealed returns the seal of an entry whose record is r.
+func (r systemRecord) sealed(diskSHA256 string, files *pack.Pack) string {
+	r.Seal = diskSHA256 + files.Seal
+	return hashOf(r)
 }
 
 func systemsDir(cache string) string { return filepath.Join(cache, "systems") }
 
 func (e systemEntry) disk() string   { return filepath.Join(string(e), "root.qcow2") }
+func (e systemEntry) files() string  { return filepath.Join(string(e), "files.pack") }
 func (e systemEntry) record() string { return filepath.Join(string(e), "system.json") }
 func (e systemEntry) lock() string   { return string(e) + ".lock" }
 
@@ -84,40 +94,60 @@ func (j *job) loadSystem(ctx context.Context, entry systemEntry) (*system, error
 	if err != nil {
 		return nil, damagedError{err}
 	}
-	if got != record.SHA256 {
-		return nil, damagedError{fmt.Errorf("%s has SHA-256 %s, not %s", entry.disk(), got, record.SHA256)}
+	files, err := pack.Open(ctx, entry.files(), "")
+	if err != nil {
+		return nil, damagedError{err}
+	}
+	sys := &system{root: j.fileSystem("root.ext4"), kernel: record.Kernel, files: files}
+	if record.sealed(got, files) != record.Seal {
+		err = damagedError{fmt.Errorf("the files in %s do not match its record", entry)}
+	} else {
+		err = qcow2.Expand(ctx, entry.disk(), sys.root.Path)
+	}
+	if err != nil {
+		return nil, errors.Join(err, files.Close())
+	}
+	for _, loan := range record.Loans {
+		sys.root.Overlay.Lend(files.Clusters, loan)
 	}
 	// The time tells `cache` when the entry was last used.
 	_ = os.Chtimes(entry.record(), time.Time{}, time.Now())
-	sys := &system{root: j.fileSystem("root.ext4"), kernel: record.Kernel}
-	sys.known, err = qcow2.Expand(ctx, entry.disk(), sys.root.Path)
-	return sys, err
+	return sys, nil
 }
 
 func (j *job) storeSystem(ctx context.Context, entry systemEntry) error {
-	root := j.fileSystem("installed.ext4")
-	defer os.Remove(root.Path)
-	kernel, err := j.install(ctx, root)
+	sys, err := j.install(ctx)
 	if err != nil {
 		return err
 	}
-	info, err := os.Stat(root.Path)
+	defer os.Remove(sys.root.Path)
+	defer sys.files.Close()
+	return j.keepSystem(ctx, entry, sys)
+}
+
+func (j *job) keepSystem(ctx context.Context, entry systemEntry, sys *system) error {
+	info, err := os.Stat(sys.root.Path)
 	if err != nil {
 		return err
 	}
 	if err := errors.Join(os.RemoveAll(string(entry)), os.MkdirAll(string(entry), 0o755)); err != nil {
 		return err
 	}
-	disk := qcow2.Disk{Size: info.Size(), Parts: []qcow2.Part{{Path: root.Path}}}
+	if err := linkOrCopy(j.work.File(systemPack), entry.files()); err != nil {
+		return err
+	}
+	disk := qcow2.Disk{Size: info.Size(), Parts: []qcow2.Part{{Path: sys.root.Path}}}
 	file, err := writeDisk(ctx, entry.disk(), artifact.File{Format: "qcow2"}, disk, qcow2.Options{Work: j.work.Path})
 	if err != nil {
 		return err
 	}
-	return artifact.WriteJSON(entry.record(), systemRecord{artifact.Schema, j.OS, kernel, file.SHA256})
+	record := systemRecord{Schema: artifact.Schema, OS: j.OS, Kernel: sys.kernel, Loans: sys.root.Overlay.Loans()}
+	record.Seal = record.sealed(file.SHA256, sys.files)
+	return errors.Join(artifact.WriteJSON(entry.record(), record), os.Remove(j.work.File(systemPack)))
 }
 
 func (j *job) fileSystem(name string) ext4.FS {
-	return ext4.FS{Path: j.work.File(name), Time: j.date(), Work: j.work.Path}
+	return ext4.FS{Path: j.work.File(name), Time: j.date(), Work: j.work.Path, Overlay: qcow2.NewOverlay()}
 }
 
 // CachedSystem is an installed operating system in the cache.
@@ -144,7 +174,7 @@ func CachedSystems(cache string) ([]CachedSystem, error) {
 		if record, err := artifact.ReadJSON[systemRecord](s.entry.record()); err == nil {
 			s.OS = record.OS
 		}
-		for _, file := range []string{s.entry.disk(), s.entry.record()} {
+		for _, file := range []string{s.entry.disk(), s.entry.files(), s.entry.record()} {
 			if info, err := os.Stat(file); err == nil {
 				s.Size, s.Used = s.Size+info.Size(), info.ModTime()
 			}

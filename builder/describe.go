@@ -43,11 +43,9 @@ func (b *Builder) readInventory(
 	root := ext4.FS{Path: dir.Disk(img), Offset: rootOffset, Size: img.VirtualSize - rootOffset - tailSize}
 	if img.Format == "qcow2" {
 		root.Path = work.File("raw")
-		known, err := qcow2.Expand(ctx, dir.Disk(img), root.Path)
-		if err != nil {
+		if err := qcow2.Expand(ctx, dir.Disk(img), root.Path); err != nil {
 			return found, err
 		}
-		defer known.Close()
 	}
 	if found, err = takeInventory(ctx, root, work.Path); err != nil {
 		err = fmt.Errorf("reading %s for its SBOM: %w", dir.Disk(img), err)

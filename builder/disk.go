@@ -49,7 +49,7 @@ func (j *job) partition(ctx context.Context, root ext4.FS) (qcow2.Disk, error) {
 	head, esp, tail := j.work.File("head"), j.work.File("esp"), j.work.File("tail")
 	disk := qcow2.Disk{Size: j.DiskSize, Parts: []qcow2.Part{
 		{Offset: 0, Path: head}, {Offset: espOffset, Path: esp},
-		{Offset: rootOffset, Path: root.Path}, {Offset: j.DiskSize - tailSize, Path: tail},
+		{Offset: rootOffset, Path: root.Path, Overlay: root.Overlay}, {Offset: j.DiskSize - tailSize, Path: tail},
 	}}
 	first, last, err := j.partitionTable(ctx)
 	if err != nil {
@@ -174,13 +174,13 @@ func (j *job) tool(ctx context.Context, input, name string, args ...string) erro
 }
 
 // write writes the partitioned disk to a file.
-func (j *job) write(ctx context.Context, path string, disk qcow2.Disk, known *qcow2.Known) (artifact.File, error) {
+func (j *job) write(ctx context.Context, path string, disk qcow2.Disk) (artifact.File, error) {
 	total, err := disk.Allocated()
 	if err != nil {
 		return artifact.File{}, err
 	}
 	task := progress.Start(ctx, "write "+j.Format, total)
-	options := qcow2.Options{Known: known, KnownOffset: rootOffset, Progress: task.Add, Work: j.work.Path}
+	options := qcow2.Options{Progress: task.Add, Work: j.work.Path}
 	file, err := writeDisk(ctx, path, j.file(), disk, options)
 	task.End(err)
 	return file, err

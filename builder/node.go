@@ -2,7 +2,6 @@ package builder
 
 import (
 	"archive/tar"
-	"bufio"
 	"bytes"
 	"context"
 	"fmt"
@@ -20,14 +19,14 @@ import (
 	"text/template"
 	"time"
 
-	"github.com/klauspost/compress/gzip"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nodekiln/nodekiln/internal/base/progress"
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
 	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/build/imagestore"
-	"github.com/nodekiln/nodekiln/internal/disk/archive"
 	"github.com/nodekiln/nodekiln/internal/disk/ext4"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/input/catalog"
 	"github.com/nodekiln/nodekiln/internal/input/lock"
@@ -42,21 +41,24 @@ type job struct {
 	tools   []artifact.Tool
 	work    *scratch.Dir
 	log     io.Writer
-
-	plainLayers func() imagestore.Plain
+	packs   *pack.Cache
 }
 
-// run writes the disk to path, and returns the packages that it has.
-func (j *job) run(ctx context.Context, path string) (packages []artifact.Package, file artifact.File, err error) {
+// run writes the disk to path, and returns the packages that it has. It shows look the finished root file
+// system while it writes.
+func (j *job) run(
+	ctx context.Context, path string, look func(context.Context, ext4.FS) error,
+) (packages []artifact.Package, file artifact.File, err error) {
+	j.packs = &pack.Cache{
+		Dir: j.cache, Work: j.work.Path, Paths: j.fetched.Paths, Compression: j.Compression, Revision: j.revision,
+	}
+	defer j.packs.Close()
 	// Most of what follows uses one core, and this gives the others work.
 	var ahead sync.WaitGroup
 	ctx, stop := context.WithCancel(ctx)
 	defer ahead.Wait()
 	defer stop()
-	j.plainLayers = sync.OnceValue(func() imagestore.Plain {
-		return imagestore.Decompress(ctx, j.fetched, j.work.Path)
-	})
-	ahead.Go(func() { j.plainLayers() })
+	ahead.Go(func() { j.packs.Prepare(ctx, append(j.componentPacks(), j.storeOptions().Downloads(j.fetched)...)) })
 
 	if err := j.checkKubelet(ctx); err != nil {
 		return nil, file, err
@@ -65,15 +67,21 @@ func (j *job) run(ctx context.Context, path string) (packages []artifact.Package
 	if err != nil {
 		return nil, file, err
 	}
-	defer sys.known.Close()
+	defer func() { sys.files.Close() }() // hooks replace it
 	if packages, err = j.makeNode(ctx, sys); err != nil {
 		return nil, file, err
 	}
-	disk, err := j.partition(ctx, sys.root)
-	if err != nil {
-		return nil, file, err
-	}
-	file, err = j.write(ctx, path, disk, sys.known)
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return sys.root.Check(ctx) })
+	group.Go(func() error { return look(ctx, sys.root) })
+	group.Go(func() error {
+		disk, err := j.partition(ctx, sys.root)
+		if err == nil {
+			file, err = j.write(ctx, path, disk)
+		}
+		return err
+	})
+	err = group.Wait()
 	return packages, file, err
 }
 
@@ -119,7 +127,7 @@ func (j *job) addKubernetes(ctx context.Context, root ext4.FS, data nodeData) er
 		return err
 	}
 	return edit(ctx, root, func(editor *ext4.Editor) error {
-		if err := j.addComponents(editor); err != nil {
+		if err := j.addComponents(ctx, editor); err != nil {
 			return err
 		}
 		// The catalog's files come last, so that they can replace ours.
@@ -129,18 +137,14 @@ func (j *job) addKubernetes(ctx context.Context, root ext4.FS, data nodeData) er
 
 // addImagesAndBoot comes after the hooks, which may bring another kernel.
 func (j *job) addImagesAndBoot(ctx context.Context, root ext4.FS, data nodeData) error {
-	err := edit(ctx, root, func(editor *ext4.Editor) error {
+	return edit(ctx, root, func(editor *ext4.Editor) error {
 		if err := addEntries(editor, render("boot", data)); err != nil {
 			return err
 		}
 		options := j.storeOptions()
-		options.Work, options.Plain = j.work.Path, j.plainLayers()
+		options.Work, options.Packs = j.work.Path, j.packs
 		return imagestore.Write(ctx, editor, j.fetched, options)
 	})
-	if err != nil {
-		return err
-	}
-	return root.Check(ctx)
 }
 
 // storeOptions pins the sandbox images: kubeadm's, and the one that a driver puts in its place at boot.
@@ -193,8 +197,13 @@ func (j *job) runHooks(ctx context.Context, sys *system) error {
 		if err := os.Remove(sys.root.Path); err != nil {
 			return err
 		}
-		sys.kernel, err = j.pack(ctx, tarFile, sys.root, j.rootSize(), keep)
-		return err
+		changed, err := j.makeSystem(ctx, tarFile, j.rootSize(), j.Compression, keep)
+		if err != nil {
+			return err
+		}
+		defer sys.files.Close()
+		*sys = *changed
+		return nil
 	})
 }
 
@@ -216,17 +225,27 @@ var components = []component{
 	{"crictl", "usr/local/bin", "crictl"},
 }
 
-func (j *job) addComponents(editor *ext4.Editor) error {
+func (r *recipe) componentPacks() (all []pack.Download) {
+	for _, c := range components {
+		if download, ok := r.download(c.name); ok {
+			all = append(all, pack.Download{SHA256: download.SHA256, Archive: c.archived != ""})
+		}
+	}
+	return all
+}
+
+func (j *job) addComponents(ctx context.Context, editor *ext4.Editor) error {
 	for _, c := range components {
 		download, ok := j.download(c.name)
 		if !ok {
 			continue // the distribution's package
 		}
 		var err error
-		if source := j.fetched.Paths[download.SHA256]; c.archived == "" {
-			err = editor.AddFile(&tar.Header{Typeflag: tar.TypeReg, Name: c.dir + "/" + c.name, Mode: 0o755}, source)
+		if c.archived == "" {
+			program := tar.Header{Typeflag: tar.TypeReg, Name: c.dir + "/" + c.name, Mode: 0o755}
+			err = j.packs.AddFile(ctx, editor, program, download.SHA256)
 		} else {
-			err = c.addArchive(editor, source)
+			err = c.addArchive(ctx, editor, j.packs, download.SHA256)
 		}
 		if err != nil {
 			return fmt.Errorf("installing %s: %w", download.URL, err)
@@ -236,18 +255,13 @@ func (j *job) addComponents(editor *ext4.Editor) error {
 }
 
 // addArchive installs an archive's files side by side and owned by root, whatever the archive says.
-func (c component) addArchive(editor *ext4.Editor, source string) error {
-	f, err := os.Open(source)
+func (c component) addArchive(ctx context.Context, editor *ext4.Editor, packs *pack.Cache, sha256 string) error {
+	files, err := packs.Get(ctx, pack.Download{SHA256: sha256, Archive: true})
 	if err != nil {
 		return err
 	}
-	defer f.Close()
-	plain, err := gzip.NewReader(bufio.NewReaderSize(f, 1<<20))
-	if err != nil {
-		return fmt.Errorf("not a .tar.gz: %w", err)
-	}
 	found := false
-	err = archive.Walk(plain, func(h *tar.Header, content io.Reader) error {
+	err = files.Walk(func(h *tar.Header, content io.Reader) error {
 		name := path.Base(h.Name)
 		switch {
 		case !filepath.IsLocal(h.Name):

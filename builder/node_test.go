@@ -18,6 +18,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/input/lock"
 	"github.com/nodekiln/nodekiln/manifests"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 )
 
 func TestAddArchive(t *testing.T) {
@@ -29,7 +30,9 @@ func TestAddArchive(t *testing.T) {
 		expect.OK(t, err)
 		expect.OK(t, w.Close())
 		return edit(t.Context(), root, func(editor *ext4.Editor) error {
-			return component{"cni", "opt/cni/bin", "loopback"}.addArchive(editor, saved(t, packed.String()))
+			sum := artifact.Hash(packed.Bytes())
+			packs := madeup.Packs(t, map[string]string{sum: saved(t, packed.String())})
+			return component{"cni", "opt/cni/bin", "loopback"}.addArchive(t.Context(), editor, packs, sum)
 		})
 	}
 	loopback, hard := file("./bin/loopback", []byte("program")), symlink("hard", "loopback")

@@ -30,6 +30,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/disk/archive"
 	"github.com/nodekiln/nodekiln/internal/disk/diskimage"
 	"github.com/nodekiln/nodekiln/internal/disk/ext4"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/distro/installed"
 	"github.com/nodekiln/nodekiln/internal/distro/leftover"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
@@ -144,36 +145,50 @@ func (s *rootfs) archive(ctx context.Context) (*os.File, error) {
 	return f, nil
 }
 
-// pack makes a file system of a tree's tar file, cleaned for cloning, and
-// returns the version of its newest kernel. The paths in keep are never cleaned.
-func (j *job) pack(ctx context.Context, tree *os.File, root ext4.FS, size int64, keep []string) (string, error) {
-	if err := root.Create(ctx, size, rootLabel, j.uuid("root file system").String()); err != nil {
-		return "", err
-	}
-	var kernel string
-	err := edit(ctx, root, func(editor *ext4.Editor) error {
-		hasISCSI := false
-		err := cleaned(tree, keep, func(h *tar.Header, content io.Reader) error {
-			version, isKernel := strings.CutPrefix(absolute(h.Name), "/boot/vmlinuz-")
-			if isKernel && sortable(version) > sortable(kernel) {
-				kernel = version
-			}
-			if h.Typeflag == tar.TypeDir {
-				// Its time tells only whether something passed through, as devices do when real root builds.
-				h.ModTime = j.date()
-			}
-			hasISCSI = hasISCSI || absolute(h.Name) == "/etc/iscsi"
-			return editor.Add(h, content)
-		})
-		if err != nil {
-			return err
-		}
-		return addEntries(editor, cloneIdentity(hasISCSI && !slices.Contains(keep, leftover.ISCSIName)))
+// systemPack is the name, in the work folder, of the pack that makeSystem writes.
+const systemPack = "system.pack"
+
+// makeSystem makes a file system of a tree's tar file, cleaned for cloning. The paths in keep are never cleaned.
+func (j *job) makeSystem(
+	ctx context.Context, tree *os.File, size int64, compression string, keep []string,
+) (sys *system, err error) {
+	sys = &system{root: j.fileSystem("root.ext4")}
+	sys.files, err = pack.Write(ctx, j.work.File(systemPack), "", compression, func(visit pack.Visit) (string, error) {
+		return "", cleaned(tree, keep, visit)
 	})
-	if err == nil && kernel == "" {
-		err = errors.New("the image has no kernel in /boot")
+	if err == nil {
+		err = sys.root.Create(ctx, size, rootLabel, j.uuid("root file system").String())
 	}
-	return kernel, err
+	if err == nil {
+		err = edit(ctx, sys.root, func(editor *ext4.Editor) error { return j.addSystem(editor, sys, keep) })
+	}
+	if err != nil {
+		return nil, errors.Join(err, sys.files.Close())
+	}
+	return sys, nil
+}
+
+// addSystem also finds the version of the newest kernel.
+func (j *job) addSystem(editor *ext4.Editor, sys *system, keep []string) error {
+	hasISCSI := false
+	err := sys.files.Walk(func(h *tar.Header, content io.Reader) error {
+		version, isKernel := strings.CutPrefix(absolute(h.Name), "/boot/vmlinuz-")
+		if isKernel && sortable(version) > sortable(sys.kernel) {
+			sys.kernel = version
+		}
+		if h.Typeflag == tar.TypeDir {
+			// Its time tells only whether something passed through, as devices do when real root builds.
+			h.ModTime = j.date()
+		}
+		hasISCSI = hasISCSI || absolute(h.Name) == "/etc/iscsi"
+		return editor.Add(h, content)
+	})
+	if err != nil {
+		return err
+	} else if sys.kernel == "" {
+		return errors.New("the image has no kernel in /boot")
+	}
+	return addEntries(editor, cloneIdentity(hasISCSI && !slices.Contains(keep, leftover.ISCSIName)))
 }
 
 // sortable pads the numbers in a version, so that 6.12 sorts after 6.9.
@@ -239,15 +254,15 @@ func cloneIdentity(iscsi bool) []entry {
 	return []entry{id}
 }
 
-// install puts the locked packages into a new file system, and returns the kernel's version.
-func (j *job) install(ctx context.Context, root ext4.FS) (kernel string, err error) {
+// install puts the locked packages into a new file system.
+func (j *job) install(ctx context.Context) (*system, error) {
 	tree, err := j.newRootfs(ctx)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	for _, p := range j.inputs.System.Packages {
 		if err := linkOrCopy(j.fetched.Paths[p.SHA256], tree.file("in/debs/"+debName(p))); err != nil {
-			return "", err
+			return nil, err
 		}
 	}
 	if base, ok := j.download("base"); ok {
@@ -256,24 +271,24 @@ func (j *job) install(ctx context.Context, root ext4.FS) (kernel string, err err
 		err = j.bootstrap(ctx, tree)
 	}
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	finish := append([]string{"sh", "-c", script("finish.sh"), "finish"}, j.dependencies()...)
 	if err := tree.chroot(ctx, finish...); err != nil {
-		return "", fmt.Errorf("making the system bootable: %w", err)
+		return nil, fmt.Errorf("making the system bootable: %w", err)
 	}
 	tarFile, err := tree.archive(ctx)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	defer tarFile.Close()
 	info, err := tarFile.Stat()
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	// The size follows from the content alone, so that one entry serves every disk size.
 	size := max(3*gib, (info.Size()*5/4+3*gib/2)/gib*gib)
-	return j.pack(ctx, tarFile, root, size, nil)
+	return j.makeSystem(ctx, tarFile, size, "zlib", nil)
 }
 
 func debName(p lock.Package) string { return p.SHA256 + ".deb" }

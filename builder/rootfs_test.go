@@ -22,15 +22,16 @@ func TestKernelsSortByNumber(t *testing.T) {
 func TestPackLeavesNoIdentity(t *testing.T) {
 	need.Programs(t, "mke2fs", "debugfs")
 	j := newJob(t)
-	root := j.fileSystem("root.ext4")
 	tree := tarOf(t, file("./boot/vmlinuz-6.12.1", nil), file("./boot/vmlinuz-6.9.1", nil), file("./etc/machine-id", []byte("1234")),
 		file("./etc/ssh/ssh_host_rsa_key", []byte("secret")), file("./root/.ssh/config", []byte("asked for")))
 	tarFile, err := os.Open(saved(t, string(tree)))
 	expect.OK(t, err)
 	defer tarFile.Close()
-	kernel, err := j.pack(t.Context(), tarFile, root, smallRoot, []string{"/root/.ssh/config"})
+	sys, err := j.makeSystem(t.Context(), tarFile, smallRoot, "zlib", []string{"/root/.ssh/config"})
 	expect.OK(t, err)
-	expect.Equal(t, "kernel", kernel, "6.12.1")
+	defer sys.files.Close()
+	root := sys.root
+	expect.Equal(t, "kernel", sys.kernel, "6.12.1")
 	for path, want := range map[string]string{"/etc/machine-id": "", "/root/.ssh/config": "asked for"} {
 		text, err := root.ReadFile(t.Context(), path)
 		expect.OK(t, err)

@@ -20,31 +20,28 @@ type cacheListing struct {
 	Entries []release.Cached `json:"entries"`
 }
 
-// showCache gives each system and each image's logs a row, and the many downloads and inventories one each.
+// showCache gives each system and each image's logs a row, and the many downloads, packs and inventories one each.
 func (a *app) showCache(entries []release.Cached, summary string) error {
 	l := cacheListing{a.fetch.Cache, release.TotalSize(entries), entries}
 	rows := table{{"KIND", "WHAT", "SIZE", "LAST USED"}}
 	add := func(kind, what string, of ...release.Cached) {
 		rows.add(kind, what, progress.Bytes(release.TotalSize(of)), of[len(of)-1].LastUse.Format(time.DateTime))
 	}
-	var downloads, inventories []release.Cached
+	many := map[string][]release.Cached{}
 	for _, c := range entries {
 		switch c.Kind {
-		case "download":
-			downloads = append(downloads, c)
-		case "inventory":
-			inventories = append(inventories, c)
+		case "download", "pack", "inventory":
+			many[c.Kind] = append(many[c.Kind], c)
 		case "logs":
 			add(c.Kind, c.Key, c)
 		default:
 			add(c.Kind, c.OS+" "+short(c.Key), c)
 		}
 	}
-	if len(downloads) > 0 {
-		add("downloads", fmt.Sprintf("%d files", len(downloads)), downloads...)
-	}
-	if len(inventories) > 0 {
-		add("inventories", fmt.Sprintf("%d files", len(inventories)), inventories...)
+	for _, kind := range [][2]string{{"download", "downloads"}, {"pack", "packs"}, {"inventory", "inventories"}} {
+		if files := many[kind[0]]; len(files) > 0 {
+			add(kind[1], fmt.Sprintf("%d files", len(files)), files...)
+		}
 	}
 	return answer(a, l, func(w io.Writer) {
 		rows.print(w)
@@ -55,7 +52,7 @@ func (a *app) showCache(entries []release.Cached, summary string) error {
 func (a *app) cacheCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "cache",
-		Short:   "Show the cached downloads, operating systems and logs",
+		Short:   "Show the cached downloads, operating systems, compressed components and logs",
 		Example: "  nodekiln cache\n  nodekiln cache trim --max-gib 10",
 		Args:    cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {

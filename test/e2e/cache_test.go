@@ -14,12 +14,14 @@ func TestFullDamagedCacheIsNoticed(t *testing.T) {
 	s := copyOfReleased(t)
 	want := s.record(image).SHA256
 	systems, _ := filepath.Glob(filepath.Join(top, "cache/systems/*/root.qcow2"))
-	for _, system := range systems {
-		s.damage(system)
+	packs, _ := filepath.Glob(filepath.Join(top, "cache/packs", strings.Repeat("?", 64)))
+	for _, file := range append(systems, packs...) {
+		s.damage(file)
 	}
 	s.damage(filepath.Join(top, "cache/sha256", s.record(image).Inputs.Components[0].SHA256))
 	s.damage(s.disk(image))
-	s.contains("the build", s.run("build", "1.34.3").all, "damaged and will be installed again")
+	s.contains("the build", s.run("build", "1.34.3").all, "damaged and will be installed again",
+		"damaged in the cache and will be made again")
 	s.check(s.out(image).CheckDisk(t.Context(), s.record(image)))
 	if got := s.record(image).SHA256; got != want {
 		t.Errorf("the image is %s, not %s", got, want)

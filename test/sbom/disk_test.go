@@ -92,7 +92,9 @@ func adopted(t *testing.T, root files, pulled images) artifact.Dir {
 	expect.OK(t, fs.Create(t.Context(), 16<<20, "test", "11111111-2222-3333-4444-555555555555"))
 	editor, err := fs.Edit(t.Context())
 	expect.OK(t, err)
-	expect.OK(t, imagestore.Write(t.Context(), editor, pulled.fetched(t), imagestore.Options{Date: fs.Time, Work: fs.Work}))
+	fetched := pulled.fetched(t)
+	options := imagestore.Options{Date: fs.Time, Work: fs.Work, Packs: madeup.Packs(t, fetched.Paths)}
+	expect.OK(t, imagestore.Write(t.Context(), editor, fetched, options))
 	root = maps.Clone(root)
 	root["usr/bin/kubeadm"], root["usr/bin/kubelet"] = kubernetes("kubeadm"), kubernetes("kubelet")
 	root.each(func(h *tar.Header, content string) { expect.OK(t, editor.Add(h, strings.NewReader(content))) })

@@ -14,13 +14,14 @@ import (
 	"github.com/nodekiln/nodekiln/internal/base/progress"
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
 	"github.com/nodekiln/nodekiln/internal/client/fetch"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/inventory"
 )
 
 // Cached is one thing in the cache.
 type Cached struct {
-	Kind    string    `json:"kind"` // system, download, inventory or logs
+	Kind    string    `json:"kind"` // system, pack, download, inventory or logs
 	Key     string    `json:"key"`
 	OS      string    `json:"os,omitempty"`
 	Size    int64     `json:"size"`
@@ -38,6 +39,9 @@ func ListCache(cache string) ([]Cached, error) {
 	}
 	for _, s := range systems {
 		all = append(all, Cached{"system", s.Key, s.OS, s.Size, s.Used, s.Remove})
+	}
+	for _, p := range pack.List(cache) {
+		all = append(all, Cached{"pack", p.Name(), "", p.Size(), p.ModTime(), p.Remove})
 	}
 	downloads, err := fetch.Entries(cache)
 	if err != nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/oci"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 	"github.com/nodekiln/nodekiln/test/need"
 )
 
@@ -177,7 +178,8 @@ func TestPrePulledImagesNameTheRepository(t *testing.T) {
 	config := blob(`{"rootfs": {"diff_ids": ["sha256:` + layer.Digest.Hex + `"]}}`)
 	fetched.Images = []oci.Image{{Ref: ref, Target: manifest, Manifest: manifest, Config: config, Layers: []v1.Descriptor{layer}}}
 	file := nodeDisk(t, nil, func(e *ext4.Editor) {
-		expect.OK(t, imagestore.Write(t.Context(), e, fetched, imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir()}))
+		options := imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir(), Packs: madeup.Packs(t, fetched.Paths)}
+		expect.OK(t, imagestore.Write(t.Context(), e, fetched, options))
 	})
 	record, _, err := Adopt(t.Context(), file, t.TempDir(), Options{Cache: t.TempDir(), ImageRepository: "other.example"})
 	expect.OK(t, err)

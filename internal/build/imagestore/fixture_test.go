@@ -17,6 +17,7 @@ import (
 
 	"github.com/nodekiln/nodekiln/internal/image/oci"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 )
 
 type node struct {
@@ -104,7 +105,7 @@ func (c *cache) add(ref string, layers ...[]byte) *cache {
 
 func (c *cache) try(unpackedOnly ...string) (memory, error) {
 	tree := memory{}
-	return tree, Write(c.t.Context(), tree, c.Set, Options{Date: time.Unix(1e9, 0), Work: c.t.TempDir(), UnpackedOnly: unpackedOnly})
+	return tree, Write(c.t.Context(), tree, c.Set, Options{Date: time.Unix(1e9, 0), Work: c.t.TempDir(), UnpackedOnly: unpackedOnly, Packs: madeup.Packs(c.t, c.Paths)})
 }
 
 func (c *cache) write(unpackedOnly ...string) memory {

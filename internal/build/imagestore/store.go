@@ -8,7 +8,6 @@ package imagestore
 
 import (
 	"archive/tar"
-	"bufio"
 	"cmp"
 	"context"
 	"encoding/binary"
@@ -20,20 +19,17 @@ import (
 	"os"
 	"path"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	bolt "go.etcd.io/bbolt"
-	"golang.org/x/sync/errgroup"
 
-	"github.com/nodekiln/nodekiln/internal/disk/archive"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/image/oci"
 )
 
@@ -66,10 +62,9 @@ type blob struct {
 
 // Options are those of Write.
 type Options struct {
-	Date time.Time // of every record
-	Work string    // a folder for temporary files
-	// Plain spares decompressing the layers that it has. It never changes the result.
-	Plain Plain
+	Date  time.Time   // of every record
+	Work  string      // a folder for temporary files
+	Packs *pack.Cache // has the layers
 	// UnpackedOnly names the images whose compressed layers are left out, as with containerd's
 	// discard_unpacked_layers. They run, but cannot be exported or unpacked for another snapshotter.
 	UnpackedOnly []string
@@ -94,7 +89,7 @@ func Write(ctx context.Context, tree Tree, fetched oci.Set, o Options) error {
 		}
 	}
 	for _, b := range s.blobs {
-		if err := s.addFile(contentDir+"/blobs/sha256/"+b.Digest.Hex, 0o444, s.Paths[b.Digest.Hex]); err != nil {
+		if err := s.addBlob(ctx, b.Descriptor); err != nil {
 			return err
 		}
 	}
@@ -102,6 +97,30 @@ func Write(ctx context.Context, tree Tree, fetched oci.Set, o Options) error {
 		return err
 	}
 	return s.addDatabase(snapshotsDir+"/metadata.db", s.snapshotter())
+}
+
+// Downloads lists the packs that Write will ask for.
+func (o Options) Downloads(fetched oci.Set) (all []pack.Download) {
+	for _, image := range fetched.Images {
+		for _, layer := range image.Layers {
+			all = append(all, pack.Download{SHA256: layer.Digest.Hex, Archive: true})
+			if layer.Size >= largeBlob && !slices.Contains(o.UnpackedOnly, image.Ref) {
+				all = append(all, pack.Download{SHA256: layer.Digest.Hex})
+			}
+		}
+	}
+	return all
+}
+
+// largeBlob is the size from which one is worth a pack.
+const largeBlob = 1 << 20
+
+func (s *store) addBlob(ctx context.Context, b v1.Descriptor) error {
+	h := tar.Header{Typeflag: tar.TypeReg, Name: contentDir + "/blobs/sha256/" + b.Digest.Hex, Mode: 0o444}
+	if b.Size >= largeBlob {
+		return s.Packs.AddFile(ctx, s.tree, h, b.Digest.Hex)
+	}
+	return s.tree.AddFile(&h, s.Paths[b.Digest.Hex])
 }
 
 func (s *store) addImage(ctx context.Context, image oci.Image) error {
@@ -175,11 +194,7 @@ func (s *store) addDatabase(name string, buckets []bucket) error {
 	if err := db.Close(); err != nil {
 		return err
 	}
-	return s.addFile(name, 0o600, file)
-}
-
-func (s *store) addFile(name string, mode int64, hostPath string) error {
-	return s.tree.AddFile(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: mode}, hostPath)
+	return s.tree.AddFile(&tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: 0o600}, file)
 }
 
 func directory(name string, mode int64) *tar.Header {
@@ -328,16 +343,16 @@ func (s *store) snapshot(ctx context.Context, parent *snapshot, sum string, diff
 		maps.Copy(snap.dirs, parent.dirs)
 	}
 	s.snapshots = append(s.snapshots, snap)
-	return snap, readLayer(ctx, cmp.Or(s.Plain[sum], s.Paths[sum]), func(plain io.Reader) error {
-		got := digest.SHA256.Digester()
-		if err := snap.unpack(s.tree, io.TeeReader(plain, got.Hash())); err != nil || got.Digest() == diffID {
-			return err
-		}
-		return fmt.Errorf("its content is %s, but the image's configuration says %s", got.Digest(), diffID)
-	})
+	layer, err := s.Packs.Get(ctx, pack.Download{SHA256: sum, Archive: true})
+	if err != nil {
+		return nil, err
+	} else if layer.Digest != diffID.String() {
+		return nil, fmt.Errorf("its content is %s, but the image's configuration says %s", layer.Digest, diffID)
+	}
+	return snap, snap.unpack(s.tree, layer.Walk)
 }
 
-func (snap *snapshot) unpack(tree Tree, layer io.Reader) error {
+func (snap *snapshot) unpack(tree Tree, walk func(pack.Visit) error) error {
 	dir := fmt.Sprintf("%s/snapshots/%d", snapshotsDir, snap.id)
 	for _, h := range []*tar.Header{directory(dir, 0o700), directory(dir+"/work", 0o711), directory(dir+"/fs", 0o755)} {
 		if err := tree.Add(h, nil); err != nil {
@@ -345,16 +360,12 @@ func (snap *snapshot) unpack(tree Tree, layer io.Reader) error {
 		}
 	}
 	u := unpacker{snap, tree, dir + "/fs", map[string]byte{".": tar.TypeDir}, map[string]bool{}}
-	err := archive.Walk(layer, func(h *tar.Header, content io.Reader) error {
+	return walk(func(h *tar.Header, content io.Reader) error {
 		if err := u.entry(h, content); err != nil {
 			return fmt.Errorf("%q: %w", h.Name, err)
 		}
 		return nil
 	})
-	if err == nil {
-		_, err = io.Copy(io.Discard, layer) // the padding after the last entry counts towards the digest
-	}
-	return err
 }
 
 // unpacker keeps a layer's entries inside its own folder.
@@ -473,63 +484,4 @@ func inside(name string) (string, error) {
 		return "", fmt.Errorf("the path %q escapes the layer", name)
 	}
 	return clean, nil
-}
-
-// Plain gives, for a layer's SHA-256, a file with its uncompressed tar.
-type Plain map[string]string
-
-// Decompress does the slowest part of Write ahead of it, on all cores, into
-// files in work. It leaves out a layer that fails, for Write to report.
-func Decompress(ctx context.Context, fetched oci.Set, work string) Plain {
-	plain, seen := Plain{}, map[string]bool{}
-	var mu sync.Mutex
-	var group errgroup.Group
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	for _, image := range fetched.Images {
-		for _, layer := range image.Layers {
-			if seen[layer.Digest.Hex] {
-				continue
-			}
-			seen[layer.Digest.Hex] = true
-			group.Go(func() error {
-				file := filepath.Join(work, "layer-"+layer.Digest.Hex)
-				if err := decompressTo(ctx, fetched.Paths[layer.Digest.Hex], file); err != nil {
-					return errors.Join(err, os.Remove(file))
-				}
-				mu.Lock()
-				defer mu.Unlock()
-				plain[layer.Digest.Hex] = file
-				return nil
-			})
-		}
-	}
-	_ = group.Wait()
-	return plain
-}
-
-func decompressTo(ctx context.Context, layer, file string) error {
-	return readLayer(ctx, layer, func(plain io.Reader) error {
-		f, err := os.Create(file)
-		if err != nil {
-			return err
-		}
-		buffered := bufio.NewWriterSize(struct{ io.Writer }{f}, 1<<20)
-		_, err = io.Copy(buffered, plain)
-		return errors.Join(err, buffered.Flush(), f.Close())
-	})
-}
-
-// readLayer gives read a layer's tar, however it is compressed.
-func readLayer(ctx context.Context, path string, read func(plain io.Reader) error) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
-	plain, err := archive.Decompress(ctx, f)
-	if err != nil {
-		return err
-	}
-	defer plain.Close()
-	return read(plain)
 }

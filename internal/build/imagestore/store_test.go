@@ -14,8 +14,11 @@ import (
 	"github.com/klauspost/compress/zstd"
 	bolt "go.etcd.io/bbolt"
 
+	"github.com/nodekiln/nodekiln/internal/disk/archive"
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
 	"github.com/nodekiln/nodekiln/internal/image/oci"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 )
 
 func TestSameImagesGiveSameBytes(t *testing.T) {
@@ -152,10 +155,12 @@ func TestRefusals(t *testing.T) {
 func FuzzUnpack(f *testing.F) {
 	f.Add(layer(f, regular("a/b"), link(tar.TypeLink, "c", "a/b"), regular("a/.wh..wh..opq"), regular(".wh.d")))
 	f.Add(layer(f, link(tar.TypeSymlink, "a", "/"), regular("a/b")))
-	f.Fuzz(func(t *testing.T, archive []byte) {
+	f.Fuzz(func(t *testing.T, plain []byte) {
 		tree := memory{}
 		// What was added before a refusal has to be inside too.
-		_ = (&snapshot{id: 1, dirs: map[string]*tar.Header{}}).unpack(tree, bytes.NewReader(archive))
+		_ = (&snapshot{id: 1, dirs: map[string]*tar.Header{}}).unpack(tree, func(visit pack.Visit) error {
+			return archive.Walk(bytes.NewReader(plain), visit)
+		})
 		const top = snapshotsDir + "/snapshots/1"
 		for name, n := range tree {
 			if name == top || name == top+"/work" {
@@ -171,21 +176,25 @@ func FuzzUnpack(f *testing.F) {
 	})
 }
 
-func TestDecompressingAheadChangesNothing(t *testing.T) {
-	c := newCache(t).add("example.org/app:1", layer(t, regular("a")), layer(t, regular("b")))
-	plain, ahead := Decompress(t.Context(), c.Set, t.TempDir()), memory{}
-	expect.OK(t, Write(t.Context(), ahead, c.Set, Options{Work: t.TempDir(), Plain: plain}))
-	direct := memory{}
-	expect.OK(t, Write(t.Context(), direct, c.Set, Options{Work: t.TempDir()}))
-	if len(plain) != 2 || !reflect.DeepEqual(ahead, direct) {
-		t.Errorf("%d layers were decompressed, and the trees are equal: %v", len(plain), reflect.DeepEqual(ahead, direct))
+func TestDownloadsAreAllThatWriteAsksFor(t *testing.T) {
+	large := append(layer(t, regular("large")), make([]byte, largeBlob)...)
+	c := newCache(t).add("example.org/kept:1", layer(t, regular("small")), large).add("example.org/unpacked:1", large[1024:])
+	c.Images[0].Layers[1], c.Images[1].Layers[0] = c.blob(large), c.blob(large[1024:])
+	o, tree := Options{Work: t.TempDir(), Packs: madeup.Packs(t, c.Paths), UnpackedOnly: []string{"example.org/unpacked:1"}}, memory{}
+	o.Packs.Prepare(t.Context(), o.Downloads(c.Set))
+	expect.Equal(t, "packs beforehand", len(pack.List(o.Packs.Dir)), 4)
+	expect.OK(t, Write(t.Context(), tree, c.Set, o))
+	expect.Equal(t, "packs afterwards", len(pack.List(o.Packs.Dir)), 4)
+	blob := tree[contentDir+"/blobs/sha256/"+c.Images[0].Layers[1].Digest.Hex]
+	if blob.Size != int64(len(large)) || blob.Mode != 0o444 || !bytes.HasPrefix(large, blob.content) {
+		t.Errorf("the large blob: %+v", blob.Header)
 	}
 }
 
 func TestOnlyPauseIsPinned(t *testing.T) {
 	c := newCache(t).add("example.org/pause:3.10", layer(t, regular("pause"))).add("example.org/app:1", layer(t, regular("app")))
 	work := t.TempDir()
-	expect.OK(t, Write(t.Context(), memory{}, c.Set, Options{Work: work, Pinned: []string{"example.org/pause:3.10"}}))
+	expect.OK(t, Write(t.Context(), memory{}, c.Set, Options{Work: work, Packs: madeup.Packs(t, c.Paths), Pinned: []string{"example.org/pause:3.10"}}))
 	db, err := bolt.Open(path.Join(work, "meta.db"), 0o600, nil)
 	expect.OK(t, err)
 	defer db.Close()

@@ -189,8 +189,8 @@ func Expand(ctx context.Context, path, work string) (string, error) {
 		return "", err
 	default:
 		// nodekiln's own images expand on all cores, which QEMU's do not. QEMU judges any other.
-		if known, err := qcow2.Expand(ctx, path, raw); err == nil {
-			return raw, known.Close()
+		if qcow2.Expand(ctx, path, raw) == nil {
+			return raw, nil
 		}
 		if err := checkWhole(ctx, path); err != nil {
 			return "", err

@@ -16,13 +16,14 @@ import (
 )
 
 // Editor collects changes, and makes them all in Close. The result depends on
-// the final tree, not on the order of the calls. Regular files are stored
-// without holes. An Editor is for one goroutine at a time.
+// the final tree, and on the order of the calls only for the files of a pack.
+// Regular files are stored without holes. An Editor is for one goroutine at a time.
 type Editor struct {
-	ctx   context.Context
-	fs    FS
-	tree  *tree // nil once closed
-	spool *spool
+	ctx    context.Context
+	fs     FS
+	tree   *tree // nil once closed
+	spool  *spool
+	packed []*node
 }
 
 // Edit starts changing a file system that Create made. End with Close or Discard.
@@ -52,10 +53,18 @@ func (fs FS) Edit(ctx context.Context) (*Editor, error) {
 // parents and making the parents that are missing. It replaces whatever has the
 // name, except that a directory stays and only takes the attributes of another.
 // Modification times are clamped to the file system's Time. Content is read
-// only for a regular file, and must have h.Size bytes.
+// only for a regular file, and must have h.Size bytes. That of a pack is not
+// read, and the pack must stay open for as long as the file system is in use.
 func (e *Editor) Add(h *tar.Header, content io.Reader) error {
 	return e.do(h.Name, func() error {
-		return e.add(h, func(size int64) (io.ReaderAt, error) { return e.spool.copy(content, size) })
+		return e.add(h, func(n *node) (err error) {
+			if n.packed = packedIn(content, n.size); n.packed != nil {
+				e.packed = append(e.packed, n)
+			} else {
+				n.content, err = e.spool.copy(content, n.size)
+			}
+			return err
+		})
 	})
 }
 
@@ -72,7 +81,10 @@ func (e *Editor) AddFile(h *tar.Header, hostPath string) error {
 		}
 		sized := *h
 		sized.Size = info.Size()
-		return e.add(&sized, func(size int64) (io.ReaderAt, error) { return e.spool.borrow(hostPath, size) })
+		return e.add(&sized, func(n *node) (err error) {
+			n.content, err = e.spool.borrow(hostPath, n.size)
+			return err
+		})
 	})
 }
 
@@ -112,7 +124,7 @@ func (e *Editor) do(name string, change func() error) error {
 	return nil
 }
 
-func (e *Editor) add(h *tar.Header, keep func(size int64) (io.ReaderAt, error)) error {
+func (e *Editor) add(h *tar.Header, keepContent func(*node) error) error {
 	if h.Typeflag == tar.TypeXGlobalHeader {
 		return nil
 	}
@@ -141,7 +153,7 @@ func (e *Editor) add(h *tar.Header, keep func(size int64) (io.ReaderAt, error)) 
 		if n.size > e.tree.size() {
 			return fmt.Errorf("%w: the file alone has %d MiB", ErrFull, n.size>>20)
 		}
-		if n.content, err = keep(n.size); err != nil {
+		if err := keepContent(n); err != nil {
 			return err
 		}
 	}
@@ -215,6 +227,9 @@ func (e *Editor) apply() error {
 	if err := e.fs.debug(e.ctx, e.tree.file, s); err != nil {
 		return err
 	}
+	if err := e.place(); err != nil {
+		return explainHostFull(err)
+	}
 	return explainHostFull(e.fill(e.tree.root, rootInode, "/"))
 }
 
@@ -235,6 +250,11 @@ func (e *Editor) wipe(n *node) error {
 	extents, err := n.stored.extents()
 	if err != nil {
 		return err
+	}
+	for _, x := range extents {
+		if err := e.fs.Overlay.Settle(e.tree.file, x.offset, x.size); err != nil {
+			return err
+		}
 	}
 	return e.writeExtents(extents, strings.NewReader(""), 0)
 }
@@ -275,13 +295,18 @@ func (e *Editor) fillInode(n *node, in *inode) error {
 			return err
 		}
 	}
+	if n.packed != nil {
+		if err := n.packed.mapTo(in); err != nil {
+			return err
+		}
+	}
 	if n.newAttributes {
 		in.setAttributes(n.attributes, e.fs.Time)
 	}
 	if !n.is(typeDir) {
 		put16(in.raw, atLinks, n.links)
 	}
-	n.content, n.newAttributes, n.newLinkage = nil, false, false // its other names need nothing
+	n.content, n.packed, n.newAttributes, n.newLinkage = nil, nil, false, false // its other names need nothing
 	return in.save()
 }
 

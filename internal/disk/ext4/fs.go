@@ -1,9 +1,9 @@
 // Package ext4 makes, changes and reads ext4 file systems in plain files, with
 // no privileges and no mount. The same calls give the same bytes.
 //
-// e2fsprogs does all the allocating: inodes, blocks and directory entries. This
-// package reads the format itself, and copies content into the blocks that
-// debugfs set aside, which is several times faster than having debugfs do it.
+// e2fsprogs allocates inodes, directory entries and most blocks. This package
+// reads the format itself, and copies content into the blocks that debugfs set
+// aside, which is several times faster than having debugfs do it.
 package ext4
 
 import (
@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/nodekiln/nodekiln/internal/base/host"
+	"github.com/nodekiln/nodekiln/internal/disk/qcow2"
 )
 
 // Programs is what this package runs.
@@ -60,9 +61,12 @@ type FS struct {
 	Work string    // a folder for temporary files
 	// Offset and Size are set for a partition of a disk. That can only be read, checked, and take AddFiles.
 	Offset, Size int64
+	// Overlay, if set, spares writing content that is compressed already. It only ever has whole clusters of
+	// regular files, which e2fsprogs does not look at. The file system's bytes are the same without one.
+	Overlay *qcow2.Overlay
 }
 
-// Create makes an empty file system in a sparse file, replacing any at Path.
+// Create makes an empty file system in a sparse file, replacing any at Path. An Overlay must be empty.
 func (fs FS) Create(ctx context.Context, size int64, label, uuid string) (err error) {
 	if len(label) > 16 {
 		return fmt.Errorf("file system label %q is longer than 16 bytes", label)
@@ -113,6 +117,12 @@ func (fs FS) Grow(ctx context.Context, size int64) error {
 	}
 	if err := v.file.Truncate(size); err != nil || size/v.blockSize == v.blocks {
 		return err
+	}
+	// Without room for the new groups' descriptors, resize2fs moves files out of their way.
+	if v.descriptorBlocks(size/v.blockSize) > v.descriptorBlocks(v.blocks)+v.spareDescriptorBlocks {
+		if err := fs.Overlay.Settle(v.file, 0, v.size()); err != nil {
+			return explainHostFull(err)
+		}
 	}
 	blocks := strconv.FormatInt(size/v.blockSize, 10)
 	return fs.run(ctx, v.file, invocation{program: "resize2fs", args: []string{"-f", imageName, blocks}})

@@ -30,6 +30,7 @@ const (
 	atUID, atUIDHigh                       = 0x2, 0x78
 	atGID, atGIDHigh                       = 0x18, 0x7A
 	atSize, atSizeHigh                     = 0x4, 0x6C
+	atSectors, atSectorsHigh               = 0x1C, 0x74
 	atMap, atMapEnd                        = 0x28, 0x64
 	atXattrBlock, atXattrBlockHigh         = 0x68, 0x76
 	atChecksum, atChecksumHigh             = 0x7C, 0x82
@@ -301,11 +302,15 @@ func (in *inode) markWritten() error {
 		if block == 0 {
 			return nil
 		}
-		const tail = blockSize / extentEntrySize * extentEntrySize
-		put32(leaf, tail, in.sum(leaf[:tail]))
-		_, err := in.file.WriteAt(leaf, block*blockSize)
-		return err
+		return in.saveLeaf(block, leaf)
 	})
+}
+
+func (in *inode) saveLeaf(block int64, leaf []byte) error {
+	const tail = blockSize / extentEntrySize * extentEntrySize
+	put32(leaf, tail, in.sum(leaf[:tail]))
+	_, err := in.file.WriteAt(leaf, block*blockSize)
+	return err
 }
 
 // walkLeaves visits the leaves of the extent tree. One inside the inode has block 0.

@@ -122,7 +122,7 @@ func (s *script) create(n *node, name string) {
 		s.run("mknod", name, "p")
 	case typeRegular:
 		s.run("write", "/dev/null", "./"+name)
-		if n.size > 0 {
+		if n.size > 0 && n.packed == nil {
 			s.run("fallocate", "./"+name, 0, (n.size-1)/blockSize)
 		}
 	}

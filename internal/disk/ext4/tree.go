@@ -32,6 +32,7 @@ type node struct {
 
 	// Left for Close to write.
 	content                   io.ReaderAt
+	packed                    *packed // in place of content
 	newAttributes, newLinkage bool
 }
 

@@ -67,6 +67,7 @@ type volume struct {
 	blockSize, blocks, firstBlock, blocksPerGroup int64
 	inodeSize, inodes, inodesPerGroup             int64
 	descriptorSize, firstMetaGroup                int64
+	spareDescriptorBlocks                         int64
 	incompatible, readOnlyCompatible              int64
 	seed                                          uint32 // of checksums, if editable
 
@@ -79,19 +80,20 @@ func openVolume(fs FS, flag int) (*volume, error) {
 		return nil, err
 	}
 	v := &volume{file: file, inodeTables: map[int64]int64{}}
-	if err := v.readSuperblock(fs.Offset, fs.Size); err != nil {
+	if err := v.readSuperblock(fs); err != nil {
 		file.Close()
 		return nil, fmt.Errorf("%s: %w", fs.Path, err)
 	}
 	return v, nil
 }
 
-func (v *volume) readSuperblock(offset, size int64) error {
+func (v *volume) readSuperblock(fs FS) error {
 	info, err := v.file.Stat()
 	if err != nil {
 		return err
 	}
-	v.data = io.NewSectionReader(v.file, offset, min(cmp.Or(size, info.Size()), info.Size()-offset))
+	size := min(cmp.Or(fs.Size, info.Size()), info.Size()-fs.Offset)
+	v.data = io.NewSectionReader(fs.Overlay.Over(v.file), fs.Offset, size)
 	sb := make([]byte, 1024)
 	if _, err := v.data.ReadAt(sb, 1024); err != nil && !errors.Is(err, io.EOF) {
 		return err
@@ -104,7 +106,7 @@ func (v *volume) readSuperblock(offset, size int64) error {
 	v.blocksPerGroup, v.inodesPerGroup = le32(sb, 0x20), le32(sb, 0x28)
 	v.inodeSize, v.descriptorSize = max(le16(sb, 0x58), 128), 32
 	v.incompatible, v.readOnlyCompatible = le32(sb, 0x60), le32(sb, 0x64)
-	v.firstMetaGroup = le32(sb, 0x104)
+	v.firstMetaGroup, v.spareDescriptorBlocks = le32(sb, 0x104), le16(sb, 0xCE)
 	v.seed = checksum(^uint32(0), sb[0x68:0x78])
 	unreadable := v.incompatible &^ readableFeatures
 	if v.incompatible&feature64Bit != 0 {
@@ -116,7 +118,8 @@ func (v *volume) readSuperblock(offset, size int64) error {
 		return errors.New("the file system was not unmounted cleanly; run e2fsck on it")
 	case unreadable != 0:
 		return fmt.Errorf("the file system has features that nodekiln cannot read (%#x)", unreadable)
-	case v.blockSize > 64<<10, v.inodesPerGroup == 0, v.inodeSize > v.blockSize, v.inodeSize%128 != 0,
+	case v.blockSize > 64<<10, v.inodesPerGroup == 0, v.blocksPerGroup == 0,
+		v.inodeSize > v.blockSize, v.inodeSize%128 != 0,
 		v.descriptorSize < 32, v.descriptorSize > v.blockSize, v.descriptorSize%32 != 0:
 		return damaged("its superblock makes no sense")
 	case v.blocks > v.data.Size()/v.blockSize:
@@ -127,9 +130,16 @@ func (v *volume) readSuperblock(offset, size int64) error {
 
 func (v *volume) size() int64 { return v.blocks * v.blockSize }
 
+// descriptorBlocks is the room that the groups' descriptors take in a file system of so many blocks.
+func (v *volume) descriptorBlocks(blocks int64) int64 {
+	groups := (blocks - v.firstBlock + v.blocksPerGroup - 1) / v.blocksPerGroup
+	return (groups*v.descriptorSize + v.blockSize - 1) / v.blockSize
+}
+
 // editable reports whether the file system is of the kind that Create makes.
 func (v *volume) editable() bool {
 	return v.blockSize == blockSize && v.inodeSize == inodeSize && v.incompatible == editableFeatures &&
+		v.blocksPerGroup == 8*blockSize && v.descriptorSize == 2*upperHalf &&
 		v.readOnlyCompatible&(featureChecksums|featureBigalloc|featureQuota) == featureChecksums
 }
 
@@ -161,9 +171,9 @@ func (v *volume) inodeTable(group int64) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	table := le32(descriptor, 0x8)
+	table := le32(descriptor, atInodeTable)
 	if v.descriptorSize >= 64 {
-		table |= le16(descriptor, 0x28) << 32
+		table |= le16(descriptor, atInodeTable+upperHalf) << 32
 	}
 	v.inodeTables[group] = table
 	return table, nil

@@ -16,6 +16,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/oci"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 )
 
 func inspected(t *testing.T, disk, cpu string, own []string, allow ...string) Report {
@@ -129,7 +130,7 @@ func sampleFetched(t *testing.T) oci.Set {
 
 // prePull adds images as the builder would.
 func prePull(t *testing.T, fetched oci.Set, unpackedOnly ...string) func(*ext4.Editor) {
-	o := imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir(), UnpackedOnly: unpackedOnly}
+	o := imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir(), UnpackedOnly: unpackedOnly, Packs: madeup.Packs(t, fetched.Paths)}
 	return func(e *ext4.Editor) { expect.OK(t, imagestore.Write(t.Context(), e, fetched, o)) }
 }
 

@@ -19,19 +19,22 @@ import (
 )
 
 const (
+	// ClusterSize is the unit in which a disk is compressed.
+	ClusterSize = 1 << clusterBits
+
 	clusterBits = 16
-	clusterSize = 1 << clusterBits
 	sectorSize  = 512
 	maxDiskSize = 64 << 40
 
 	// batchSize is the work that a core takes at a time.
-	batchSize = 16 * clusterSize
+	batchSize = 16 * ClusterSize
 )
 
 // Part is a file, usually sparse, at an offset that is a multiple of 64 KiB.
 type Part struct {
-	Offset int64
-	Path   string
+	Offset  int64
+	Path    string
+	Overlay *Overlay // has the clusters that the file does not; may be nil
 }
 
 // Disk is zeros but for its parts.
@@ -63,6 +66,7 @@ type source struct {
 // span is whole clusters of the disk, from a file whose first byte is at base.
 type span struct {
 	file             *os.File
+	overlay          *Overlay
 	base, start, end int64
 }
 
@@ -77,7 +81,7 @@ func (d Disk) open() (*source, error) {
 		size, err := s.add(p)
 		switch {
 		case err != nil:
-		case p.Offset < 0 || p.Offset%clusterSize != 0:
+		case p.Offset < 0 || p.Offset%ClusterSize != 0:
 			err = errors.New("that is not a multiple of 64 KiB")
 		case p.Offset < free:
 			err = errors.New("it overlaps the part before it")
@@ -107,6 +111,13 @@ func (s *source) add(p Part) (size int64, err error) {
 	if !info.Mode().IsRegular() {
 		return 0, errors.New("it is not a regular file")
 	}
+	var spans []span
+	include := func(start, end int64) {
+		spans = append(spans, span{file, p.Overlay, p.Offset, p.Offset + start, p.Offset + end})
+	}
+	for _, loan := range p.Overlay.Loans() {
+		include(loan.At, loan.At+loan.Size)
+	}
 	for at := int64(0); at < info.Size(); {
 		start, err := file.Seek(at, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) {
@@ -119,10 +130,24 @@ func (s *source) add(p Part) (size int64, err error) {
 		if err != nil || end <= at { // this file system does not tell
 			start, end = at, info.Size()
 		}
-		at = roundUp(end, clusterSize)
-		s.spans = append(s.spans, span{file, p.Offset, p.Offset + start&^(clusterSize-1), p.Offset + at})
+		at = roundUp(end, ClusterSize)
+		include(start&^(ClusterSize-1), at)
 	}
+	s.spans = append(s.spans, merged(spans)...)
 	return info.Size(), nil
+}
+
+// merged sorts one file's spans, and joins those that overlap.
+func merged(spans []span) (apart []span) {
+	slices.SortFunc(spans, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+	for _, s := range spans {
+		if last := len(apart) - 1; last >= 0 && s.start <= apart[last].end {
+			apart[last].end = max(apart[last].end, s.end)
+		} else {
+			apart = append(apart, s)
+		}
+	}
+	return apart
 }
 
 func (s *source) close() {
@@ -135,18 +160,24 @@ func (s *source) close() {
 func (s *source) batches(yield func(span) bool) {
 	for _, whole := range s.spans {
 		for at := whole.start; at < whole.end; at += batchSize {
-			if !yield(span{whole.file, whole.base, at, min(at+batchSize, whole.end)}) {
+			if !yield(whole.within(at, batchSize)) {
 				return
 			}
 		}
 	}
 }
 
+// within is at most size bytes of the span, from a place in the disk.
+func (s span) within(start, size int64) span {
+	s.start, s.end = start, min(start+size, s.end)
+	return s
+}
+
 // read returns a batch's bytes in buffer, with zeros past the end of its file.
 func (s span) read(buffer []byte) ([]byte, error) {
 	data := buffer[:s.end-s.start]
-	n, err := s.file.ReadAt(data, s.start-s.base)
-	if errors.Is(err, io.EOF) && len(data)-n < clusterSize {
+	n, err := s.overlay.Over(s.file).ReadAt(data, s.start-s.base)
+	if errors.Is(err, io.EOF) && len(data)-n < ClusterSize {
 		err = nil
 	}
 	clear(data[n:])
@@ -244,8 +275,8 @@ func WriteRaw(ctx context.Context, f *os.File, hash io.Writer, d Disk) error {
 	newBuffer := func() ([]byte, error) { return make([]byte, batchSize), nil }
 	copyBatch := func(buffer []byte, s span) error {
 		data, err := s.read(buffer)
-		for at := s.start; at < s.end && err == nil; at += clusterSize {
-			if content := data[at-s.start:][:min(clusterSize, d.Size-at)]; !isZero(content) {
+		for at := s.start; at < s.end && err == nil; at += ClusterSize {
+			if content := data[at-s.start:][:min(ClusterSize, d.Size-at)]; !isZero(content) {
 				_, err = f.WriteAt(content, at)
 			}
 		}

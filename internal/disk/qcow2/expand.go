@@ -2,79 +2,41 @@ package qcow2
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"hash/maphash"
 	"io"
 	"os"
 	"slices"
 )
 
-// Known is the clusters of an image, for Write to copy. It keeps the image
-// open, so that may be removed or replaced, but not changed in place.
-type Known struct {
-	file        *os.File
-	compression compression
-	clusters    []knownCluster // by index
-
-	// The seed never leaves this process, so no content can be made to collide.
-	seed maphash.Seed
-}
-
-type knownCluster struct {
-	cluster
-	offset int64
-	hash   uint64
-}
-
-// Close releases the image. A nil Known has none.
-func (k *Known) Close() error {
-	if k == nil {
-		return nil
-	}
-	return k.file.Close()
-}
-
-// find returns the stored form of the cluster at an offset, if it has that content.
-func (k *Known) find(offset int64, content []byte) (piece, bool) {
-	if k == nil {
-		return piece{}, false
-	}
-	i, ok := slices.BinarySearchFunc(k.clusters, offset/clusterSize, func(c knownCluster, index int64) int {
-		return cmp.Compare(int64(c.index), index)
-	})
-	if !ok || k.clusters[i].hash != maphash.Bytes(k.seed, content) {
-		return piece{}, false
-	}
-	return piece{k.file, k.clusters[i].offset, int64(k.clusters[i].length)}, true
-}
-
 // Expand turns an image that Write made into a sparse raw file. It leaves none if it fails.
-func Expand(ctx context.Context, qcow2Path, rawPath string) (*Known, error) {
+func Expand(ctx context.Context, qcow2Path, rawPath string) error {
 	file, err := os.Open(qcow2Path)
-	if err != nil {
-		return nil, err
-	}
-	k := &Known{file: file, seed: maphash.MakeSeed()}
-	if err := k.expand(ctx, rawPath); err != nil {
-		file.Close()
-		return nil, fmt.Errorf("expand %s: %w", qcow2Path, err)
-	}
-	return k, nil
-}
-
-func (k *Known) expand(ctx context.Context, rawPath string) (err error) {
-	l, err := readLayout(ctx, k.file)
 	if err != nil {
 		return err
 	}
-	k.compression, k.clusters = l.compression, make([]knownCluster, 0, len(l.clusters))
+	defer file.Close()
+	if err := expandFile(ctx, file, rawPath); err != nil {
+		return fmt.Errorf("expand %s: %w", qcow2Path, err)
+	}
+	return nil
+}
+
+func expandFile(ctx context.Context, file *os.File, rawPath string) (err error) {
+	l, err := readLayout(ctx, file)
+	if err != nil {
+		return err
+	}
+	type placedCluster struct {
+		at     int64 // in the disk
+		stored piece
+	}
+	all := make([]placedCluster, 0, len(l.clusters))
 	for c, offset := range l.placed {
-		k.clusters = append(k.clusters, knownCluster{cluster: c, offset: offset})
+		all = append(all, placedCluster{int64(c.index) * ClusterSize, piece{file, offset, int64(c.length)}})
 	}
 	raw, err := os.Create(rawPath)
 	if err != nil {
@@ -90,38 +52,30 @@ func (k *Known) expand(ctx context.Context, rawPath string) (err error) {
 	}
 
 	type tools struct {
-		decompress      decompressor
-		stored, content []byte
+		*loader
+		content []byte
 	}
 	newTools := func() (tools, error) {
-		decompress, err := l.compression.decompressor()
-		return tools{decompress, make([]byte, clusterSize), make([]byte, batchSize)}, err
+		loader, err := l.compression.loader()
+		return tools{loader, make([]byte, batchSize)}, err
 	}
-	unpack := func(t tools, clusters []knownCluster) error {
+	unpack := func(t tools, clusters []placedCluster) error {
 		for i, c := range clusters {
-			content, stored := t.content[i*clusterSize:][:clusterSize], t.stored[:c.length]
-			if _, err := k.file.ReadAt(stored, c.offset); err != nil {
-				return err
-			}
-			if c.plain() {
-				copy(content, stored)
-			} else if err := t.decompress(content, stored); err != nil {
-				return fmt.Errorf("%w: cluster %d: %w", errDamaged, c.index, err)
-			}
-			clusters[i].hash = maphash.Bytes(k.seed, content)
-		}
-		return nil
-	}
-	store := func(t tools, clusters []knownCluster) error {
-		for i, c := range clusters {
-			at := int64(c.index) * clusterSize
-			if _, err := raw.WriteAt(t.content[i*clusterSize:][:min(clusterSize, l.size-at)], at); err != nil {
+			if err := t.load(t.content[i*ClusterSize:][:ClusterSize], c.stored); err != nil {
 				return err
 			}
 		}
 		return nil
 	}
-	return inOrder(ctx, slices.Chunk(k.clusters, batchSize/clusterSize), newTools, unpack, store)
+	store := func(t tools, clusters []placedCluster) error {
+		for i, c := range clusters {
+			if _, err := raw.WriteAt(t.content[i*ClusterSize:][:min(ClusterSize, l.size-c.at)], c.at); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	return inOrder(ctx, slices.Chunk(all, batchSize/ClusterSize), newTools, unpack, store)
 }
 
 // errDamaged says that a file is not as Write made it.
@@ -160,7 +114,7 @@ func checkTrailer(ctx context.Context, file *os.File) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if info.Size() < clusterSize {
+	if info.Size() < ClusterSize {
 		return 0, damaged("too short")
 	}
 	trailer := make([]byte, trailerLength)
@@ -174,7 +128,7 @@ func checkTrailer(ctx context.Context, file *os.File) (int64, error) {
 	}
 	crc := crc32.New(crc32.MakeTable(crc32.Castagnoli))
 	covered := io.NewSectionReader(file, 0, info.Size()-crc32.Size)
-	if _, err := io.CopyBuffer(contextWriter{ctx, crc}, covered, make([]byte, 4*clusterSize)); err != nil {
+	if _, err := io.CopyBuffer(contextWriter{ctx, crc}, covered, make([]byte, 4*ClusterSize)); err != nil {
 		return 0, err
 	}
 	if !bytes.HasSuffix(trailer, crc.Sum(nil)) {
@@ -186,8 +140,8 @@ func checkTrailer(ctx context.Context, file *os.File) (int64, error) {
 // readClusters reads the tables. An entry gives a compressed cluster's length
 // only in sectors, but each ends where the next starts.
 func readClusters(image *io.SectionReader, size int64) ([]cluster, error) {
-	l1, l2 := make([]byte, 8*l1Entries(size)), make([]byte, clusterSize)
-	if _, err := image.ReadAt(l1, clusterSize); err != nil {
+	l1, l2 := make([]byte, 8*l1Entries(size)), make([]byte, ClusterSize)
+	if _, err := image.ReadAt(l1, ClusterSize); err != nil {
 		return nil, err
 	}
 	var clusters []cluster
@@ -196,21 +150,21 @@ func readClusters(image *io.SectionReader, size int64) ([]cluster, error) {
 		if open >= 0 {
 			clusters[open].length = uint32(offset - openOffset)
 		}
-		return open < 0 || offset > openOffset && offset-openOffset < clusterSize
+		return open < 0 || offset > openOffset && offset-openOffset < ClusterSize
 	}
 	for i := range l1Entries(size) {
 		table := int64(binary.BigEndian.Uint64(l1[8*i:]) & offsetMask)
 		if table == 0 {
 			continue
 		}
-		if table < lastTable+clusterSize {
+		if table < lastTable+ClusterSize {
 			return nil, damaged("its tables overlap")
 		}
 		lastTable = table
 		if _, err := image.ReadAt(l2, table); err != nil {
 			return nil, err
 		}
-		for j := range min(tableEntries, divideUp(size, clusterSize)-i*tableEntries) {
+		for j := range min(tableEntries, divideUp(size, ClusterSize)-i*tableEntries) {
 			entry := binary.BigEndian.Uint64(l2[8*j:])
 			if entry&entryCompressed != 0 {
 				if !endOpenAt(int64(entry & offsetMask)) {
@@ -219,7 +173,7 @@ func readClusters(image *io.SectionReader, size int64) ([]cluster, error) {
 				open, openOffset = int64(len(clusters)), int64(entry&offsetMask)
 			}
 			if entry != 0 {
-				clusters = append(clusters, cluster{uint32(i*tableEntries + j), clusterSize})
+				clusters = append(clusters, cluster{uint32(i*tableEntries + j), ClusterSize})
 			}
 		}
 	}

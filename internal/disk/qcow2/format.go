@@ -79,8 +79,8 @@ func (h Header) CompressionName() string {
 // No table points to the trailer, so other programs ignore it. It lets Expand
 // notice damage, which the format otherwise cannot.
 const (
-	tableEntries    = clusterSize / 8
-	refcountEntries = clusterSize / 2
+	tableEntries    = ClusterSize / 8
+	refcountEntries = ClusterSize / 2
 	refcountOrder   = 4 // 16 bits each
 
 	// Bits of L1 and L2 entries.
@@ -97,10 +97,10 @@ const (
 // cluster is one that is not all zeros.
 type cluster struct {
 	index  uint32 // in the disk
-	length uint32 // as stored; clusterSize if plain
+	length uint32 // as stored; ClusterSize if plain
 }
 
-func (c cluster) plain() bool { return c.length == clusterSize }
+func (c cluster) plain() bool { return c.length == ClusterSize }
 
 // layout is where everything goes in the file, all of it in bytes.
 type layout struct {
@@ -115,29 +115,29 @@ func newLayout(size int64, c compression, clusters []cluster) layout {
 	var l2Bytes, plainBytes, compressedBytes int64
 	for i, c := range clusters {
 		if i == 0 || c.index/tableEntries != clusters[i-1].index/tableEntries {
-			l2Bytes += clusterSize
+			l2Bytes += ClusterSize
 		}
 		if c.plain() {
-			plainBytes += clusterSize
+			plainBytes += ClusterSize
 		} else {
 			compressedBytes += int64(c.length)
 		}
 	}
 	l := layout{size: size, compression: c, clusters: clusters}
-	l.refcountTable = clusterSize + roundUp(8*l1Entries(size), clusterSize)
+	l.refcountTable = ClusterSize + roundUp(8*l1Entries(size), ClusterSize)
 	for blocks := int64(1); ; blocks++ { // refcounts also count their own clusters
-		l.refcountBlocks = l.refcountTable + roundUp(8*blocks, clusterSize)
-		l.l2 = l.refcountBlocks + blocks*clusterSize
+		l.refcountBlocks = l.refcountTable + roundUp(8*blocks, ClusterSize)
+		l.l2 = l.refcountBlocks + blocks*ClusterSize
 		l.plain = l.l2 + l2Bytes
 		l.compressed = l.plain + plainBytes
 		l.end = l.compressed + compressedBytes
-		if l.end <= blocks*refcountEntries*clusterSize {
+		if l.end <= blocks*refcountEntries*ClusterSize {
 			return l
 		}
 	}
 }
 
-func l1Entries(size int64) int64 { return divideUp(size, tableEntries*clusterSize) }
+func l1Entries(size int64) int64 { return divideUp(size, tableEntries*ClusterSize) }
 
 // placed yields each cluster with its offset in the file.
 func (l layout) placed(yield func(cluster, int64) bool) {
@@ -159,7 +159,7 @@ func (l layout) writeTables(w io.Writer) error {
 	if _, err := w.Write(l.head()); err != nil {
 		return err
 	}
-	table, current := make([]byte, clusterSize), int64(-1)
+	table, current := make([]byte, ClusterSize), int64(-1)
 	flush := func() error {
 		if current < 0 {
 			return nil
@@ -190,20 +190,20 @@ func (l layout) head() []byte {
 	b := make([]byte, l.l2)
 	h := Header{
 		Magic: [4]byte([]byte(Magic)), Version: 3, Length: headerLength, ClusterBits: clusterBits,
-		Size: uint64(l.size), L1: clusterSize, L1Entries: uint32(l1Entries(l.size)), Compression: l.compression,
+		Size: uint64(l.size), L1: ClusterSize, L1Entries: uint32(l1Entries(l.size)), Compression: l.compression,
 		Refcounts: uint64(l.refcountTable), RefcountOrder: refcountOrder,
-		RefcountClusters: uint32((l.refcountBlocks - l.refcountTable) / clusterSize),
+		RefcountClusters: uint32((l.refcountBlocks - l.refcountTable) / ClusterSize),
 	}
 	if l.compression != zlibCompression {
 		h.Incompatible = featureCompression
 	}
 	_, _ = binary.Encode(b, binary.BigEndian, h) // it fits
-	for i := range (l.l2 - l.refcountBlocks) / clusterSize {
-		binary.BigEndian.PutUint64(b[l.refcountTable+8*i:], uint64(l.refcountBlocks+i*clusterSize))
+	for i := range (l.l2 - l.refcountBlocks) / ClusterSize {
+		binary.BigEndian.PutUint64(b[l.refcountTable+8*i:], uint64(l.refcountBlocks+i*ClusterSize))
 	}
 
 	refer := func(offset, length int64) {
-		for i := offset / clusterSize; i*clusterSize < offset+length; i++ {
+		for i := offset / ClusterSize; i*ClusterSize < offset+length; i++ {
 			count := b[l.refcountBlocks+2*i:]
 			binary.BigEndian.PutUint16(count, binary.BigEndian.Uint16(count)+1)
 		}
@@ -211,9 +211,9 @@ func (l layout) head() []byte {
 	refer(0, l.compressed)
 	nextL2 := l.l2
 	for c, offset := range l.placed {
-		if entry := b[clusterSize+c.index/tableEntries*8:]; entry[0] == 0 {
+		if entry := b[ClusterSize+c.index/tableEntries*8:]; entry[0] == 0 {
 			binary.BigEndian.PutUint64(entry, entryUnshared|uint64(nextL2))
-			nextL2 += clusterSize
+			nextL2 += ClusterSize
 		}
 		if !c.plain() {
 			refer(offset, int64(c.length))

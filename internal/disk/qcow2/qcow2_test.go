@@ -27,13 +27,13 @@ import (
 func mixed(seed uint64, size int) []byte {
 	r := rand.New(rand.NewPCG(seed, 0))
 	noise := rand.NewChaCha8([32]byte{byte(seed)})
-	data := make([]byte, roundUp(int64(size), clusterSize))
-	for at := 0; at < len(data); at += clusterSize {
-		switch c := data[at:][:clusterSize]; r.IntN(6) {
+	data := make([]byte, roundUp(int64(size), ClusterSize))
+	for at := 0; at < len(data); at += ClusterSize {
+		switch c := data[at:][:ClusterSize]; r.IntN(6) {
 		case 0:
 			_, _ = noise.Read(c)
 		case 1:
-			copy(c, bytes.Repeat([]byte{byte(1 + r.IntN(255))}, clusterSize))
+			copy(c, bytes.Repeat([]byte{byte(1 + r.IntN(255))}, ClusterSize))
 		case 2:
 			for i := 0; i < len(c); {
 				i += copy(c[i:], fmt.Sprintln("line", r.IntN(5000)))
@@ -41,7 +41,7 @@ func mixed(seed uint64, size int) []byte {
 		case 3:
 			_, _ = noise.Read(c[r.IntN(600):])
 		case 4:
-			c[clusterSize-1] = 1
+			c[ClusterSize-1] = 1
 		}
 	}
 	return data[:size]
@@ -76,13 +76,11 @@ func image(t testing.TB, d Disk, o Options) []byte {
 	return out.Bytes()
 }
 
-func expand(t testing.TB, image []byte) (*Known, string) {
+func expand(t testing.TB, image []byte) string {
 	t.Helper()
 	raw := filepath.Join(t.TempDir(), "raw")
-	known, err := Expand(t.Context(), save(t, image), raw)
-	expect.OK(t, err)
-	t.Cleanup(func() { known.Close() })
-	return known, raw
+	expect.OK(t, Expand(t.Context(), save(t, image), raw))
+	return raw
 }
 
 func rawOf(t testing.TB, d Disk, hash io.Writer) string {
@@ -118,10 +116,10 @@ func TestQEMUAndExpandReadRandomDisks(t *testing.T) {
 			var d Disk
 			var want []byte
 			for range seed % 4 {
-				offset := roundUp(int64(len(want)), clusterSize) + r.Int64N(3)*clusterSize
+				offset := roundUp(int64(len(want)), ClusterSize) + r.Int64N(3)*ClusterSize
 				data := mixed(r.Uint64(), r.IntN(2<<20))
 				want = append(append(want, make([]byte, offset-int64(len(want)))...), data...)
-				d.Parts = append([]Part{{offset, save(t, data)}}, d.Parts...)
+				d.Parts = append([]Part{{offset, save(t, data), nil}}, d.Parts...)
 			}
 			d.Size = roundUp(int64(len(want))+1, sectorSize)
 			want = append(want, make([]byte, d.Size-int64(len(want)))...)
@@ -130,7 +128,7 @@ func TestQEMUAndExpandReadRandomDisks(t *testing.T) {
 			path := save(t, written)
 			qemuImg(t, "check", "-f", "qcow2", path)
 			qemuImg(t, "compare", "-f", "qcow2", "-F", "raw", path, save(t, want))
-			if _, raw := expand(t, written); !bytes.Equal(load(t, raw), want) {
+			if raw := expand(t, written); !bytes.Equal(load(t, raw), want) {
 				t.Errorf("seed %d: Expand gave another disk", seed)
 			}
 			hash := sha256.New()
@@ -143,12 +141,12 @@ func TestQEMUAndExpandReadRandomDisks(t *testing.T) {
 
 func TestLargeSparseDisk(t *testing.T) {
 	part := save(t, mixed(1, 1<<20))
-	d := Disk{Size: 5 << 40, Parts: []Part{{0, part}, {512<<20 - 4*clusterSize, part}, {5<<40 - 1<<20, part}}}
+	d := Disk{Size: 5 << 40, Parts: []Part{{0, part, nil}, {512<<20 - 4*ClusterSize, part, nil}, {5<<40 - 1<<20, part, nil}}}
 	written := image(t, d, Options{})
 	path := save(t, written)
 	qemuImg(t, "check", "-f", "qcow2", path)
-	_, raw := expand(t, written)
-	if again := image(t, Disk{d.Size, []Part{{0, raw}}}, Options{}); !bytes.Equal(again, written) {
+	raw := expand(t, written)
+	if again := image(t, Disk{d.Size, []Part{{0, raw, nil}}}, Options{}); !bytes.Equal(again, written) {
 		t.Error("the expanded disk gives another image")
 	}
 	if info := qemuImg(t, "info", "--output=json", path); !strings.Contains(info, fmt.Sprint(d.Size)) {
@@ -161,7 +159,7 @@ func TestSeveralRefcountBlocks(t *testing.T) {
 	for _, count := range []uint32{refcountEntries - 9, refcountEntries - 8, refcountEntries - 7, 3 * refcountEntries} {
 		clusters := make([]cluster, count)
 		for i := range count {
-			clusters[i] = cluster{i, clusterSize - i%2}
+			clusters[i] = cluster{i, ClusterSize - i%2}
 		}
 		l := newLayout(8<<30, zlibCompression, clusters)
 		var tables bytes.Buffer
@@ -178,7 +176,7 @@ func TestHeaderIsPlain(t *testing.T) {
 		header := image(t, Disk{Size: 1 << 20}, o)
 		want := map[string]uint64{"zlib": 0, "zstd": 8}[o.Compression]
 		if string(header[:8]) != "QFI\xfb\x00\x00\x00\x03" || !isZero(header[8:20]) ||
-			binary.BigEndian.Uint64(header[72:]) != want || !isZero(header[80:96]) || !isZero(header[105:clusterSize]) {
+			binary.BigEndian.Uint64(header[72:]) != want || !isZero(header[80:96]) || !isZero(header[105:ClusterSize]) {
 			t.Errorf("header: %x", header[:headerLength])
 		}
 	})
@@ -200,7 +198,7 @@ func TestNoLargerThanQEMU(t *testing.T) {
 
 func TestSameImageWhateverTheCoresAndHoles(t *testing.T) {
 	dense := diskOf(t, mixed(2, 8<<20))
-	sparse := Disk{dense.Size, []Part{{0, rawOf(t, dense, io.Discard)}}}
+	sparse := Disk{dense.Size, []Part{{0, rawOf(t, dense, io.Discard), nil}}}
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(0))
 	eachCompression(t, func(t *testing.T, o Options) {
 		runtime.GOMAXPROCS(1)
@@ -213,7 +211,7 @@ func TestSameImageWhateverTheCoresAndHoles(t *testing.T) {
 }
 
 func TestProgressAddsUpAndHolesAreSkipped(t *testing.T) {
-	d := Disk{1 << 30, []Part{{0, rawOf(t, Disk{1 << 30, []Part{{1 << 20, save(t, mixed(3, 3_000_000))}}}, io.Discard)}}}
+	d := Disk{1 << 30, []Part{{0, rawOf(t, Disk{1 << 30, []Part{{1 << 20, save(t, mixed(3, 3_000_000)), nil}}}, io.Discard), nil}}}
 	total, err := d.Allocated()
 	expect.OK(t, err)
 	var done int64
@@ -223,49 +221,73 @@ func TestProgressAddsUpAndHolesAreSkipped(t *testing.T) {
 	}
 }
 
-func TestKnownNeverChangesTheImage(t *testing.T) {
+func clustersOf(t *testing.T, data []byte, compression string) *Clusters {
+	t.Helper()
+	f, err := os.Create(save(t, nil))
+	expect.OK(t, err)
+	t.Cleanup(func() { f.Close() })
+	lengths, err := Compress(t.Context(), f, compression, func(w io.Writer) error {
+		_, err := io.CopyBuffer(w, io.LimitReader(bytes.NewReader(data), 1<<30), make([]byte, 100_001))
+		return err
+	})
+	expect.OK(t, err)
+	c, err := NewClusters(f, compression, lengths)
+	expect.OK(t, err)
+	return c
+}
+
+func TestAnOverlayNeverChangesTheImage(t *testing.T) {
 	const offset = 1 << 20
-	old := mixed(4, 4<<20)
-	changed := append(bytes.Clone(old), mixed(5, 1<<20)...)
-	changed[5]++
-	copy(changed[2<<20:], mixed(6, 300_000))
-	clear(changed[3<<20:][:2*clusterSize])
-	d := Disk{8 << 20, []Part{{0, save(t, []byte("boot"))}, {offset, save(t, changed)}}}
+	lent, own := mixed(4, 3<<20-5), append(mixed(5, 2<<20), make([]byte, 4<<20)...)
+	loans := []Loan{{At: 1 << 20, From: 0, Size: 2 << 20}, {At: 5 << 20, From: 2 << 20, Size: 1 << 20}}
+	whole := bytes.Clone(own)
+	for _, l := range loans {
+		copy(whole[l.At:][:l.Size], lent[l.From:])
+	}
+	plain := Disk{8 << 20, []Part{{Offset: offset, Path: save(t, whole)}}}
 	eachCompression(t, func(t *testing.T, o Options) {
-		want := image(t, d, o)
 		for _, compression := range []string{"zlib", "zstd"} {
-			o.Known, _ = expand(t, image(t, diskOf(t, old), Options{Compression: compression}))
-			expect.OK(t, os.Remove(o.Known.file.Name()))
-			for _, o.KnownOffset = range []int64{offset, 0, offset + 1, -offset} {
-				if !bytes.Equal(image(t, d, o), want) {
-					t.Errorf("known %s at %d changes the image", compression, o.KnownOffset)
-				}
+			overlay, clusters := NewOverlay(), clustersOf(t, lent, compression)
+			for _, l := range loans {
+				overlay.Lend(clusters, l)
+			}
+			expect.Equal(t, "loans", overlay.Loans(), loans)
+			d := Disk{8 << 20, []Part{{offset, rawOf(t, diskOf(t, own), io.Discard), overlay}}}
+			if !bytes.Equal(image(t, d, o), image(t, plain, o)) {
+				t.Errorf("clusters in %s change the image", compression)
+			}
+			if !bytes.Equal(load(t, rawOf(t, d, io.Discard)), load(t, rawOf(t, plain, io.Discard))) {
+				t.Errorf("clusters in %s change the raw disk", compression)
 			}
 		}
 	})
 }
 
-func TestKnownClustersComeFromItsImage(t *testing.T) {
-	d := diskOf(t, mixed(7, 1<<20))
-	known, raw := expand(t, image(t, d, Options{}))
-	expect.OK(t, os.Truncate(known.file.Name(), 0))
-	moved := Disk{2 << 20, []Part{{1 << 20, raw}}}
-	err := Write(t.Context(), io.Discard, moved, Options{Known: known, KnownOffset: 1 << 20, Work: t.TempDir()})
-	if err == nil || !strings.Contains(err.Error(), "cut short") {
-		t.Errorf("got %v", err)
-	}
+func TestLentClustersAreCopiedAsTheyAre(t *testing.T) {
+	overlay, clusters := NewOverlay(), clustersOf(t, bytes.Repeat([]byte("text"), ClusterSize), "")
+	overlay.Lend(clusters, Loan{Size: clusters.Size()})
+	d := diskOf(t, make([]byte, 1<<20))
+	d.Parts[0].Overlay = overlay
+	_, err := clusters.file.WriteAt([]byte("a mark"), 0)
+	expect.OK(t, err)
+	expect.Equal(t, "marked", bytes.Contains(image(t, d, Options{}), []byte("a mark")), true)
+
+	expect.OK(t, clusters.file.Truncate(0))
+	expect.Error(t, Write(t.Context(), io.Discard, d, Options{Work: t.TempDir()}), "cut short")
+	_, err = clusters.ReadAt(make([]byte, 1), 0)
+	expect.Error(t, err, "cut short")
 }
 
 func TestBadDisks(t *testing.T) {
-	part := save(t, make([]byte, clusterSize+1))
+	part := save(t, make([]byte, ClusterSize+1))
 	for want, d := range map[string]Disk{
 		"disk size 0":        {},
 		"disk size 1000":     {Size: 1000},
-		"multiple of 64 KiB": {1 << 20, []Part{{512, part}}},
-		"overlaps":           {1 << 20, []Part{{0, part}, {clusterSize, part}}},
-		"past the end":       {clusterSize, []Part{{0, part}}},
-		"no such file":       {1 << 20, []Part{{0, part + "x"}}},
-		"not a regular file": {1 << 20, []Part{{0, t.TempDir()}}},
+		"multiple of 64 KiB": {1 << 20, []Part{{512, part, nil}}},
+		"overlaps":           {1 << 20, []Part{{0, part, nil}, {ClusterSize, part, nil}}},
+		"past the end":       {ClusterSize, []Part{{0, part, nil}}},
+		"no such file":       {1 << 20, []Part{{0, part + "x", nil}}},
+		"not a regular file": {1 << 20, []Part{{0, t.TempDir(), nil}}},
 	} {
 		if err := Write(t.Context(), io.Discard, d, Options{}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("want %q, got %v", want, err)
@@ -282,6 +304,13 @@ func (fullDisk) Write([]byte) (int, error) { return 0, syscall.ENOSPC }
 
 func TestFailureAndCancellation(t *testing.T) {
 	d := diskOf(t, mixed(8, 8<<20))
+	_, err := Compress(t.Context(), fullDisk{}, "", func(w io.Writer) error {
+		_, err := w.Write(mixed(8, 8<<20))
+		return err
+	})
+	if !errors.Is(err, syscall.ENOSPC) {
+		t.Errorf("Compress: %v", err)
+	}
 	if err := Write(t.Context(), fullDisk{}, d, Options{}); !errors.Is(err, syscall.ENOSPC) {
 		t.Errorf("full disk: %v", err)
 	}
@@ -292,7 +321,7 @@ func TestFailureAndCancellation(t *testing.T) {
 		t.Errorf("Write: %v, after %d bytes", err, out.Len())
 	}
 	raw := filepath.Join(t.TempDir(), "raw")
-	if _, err := Expand(ctx, save(t, image(t, d, Options{})), raw); !errors.Is(err, context.Canceled) {
+	if err := Expand(ctx, save(t, image(t, d, Options{})), raw); !errors.Is(err, context.Canceled) {
 		t.Errorf("Expand: %v", err)
 	}
 	f, err := os.OpenFile(raw, os.O_CREATE|os.O_EXCL|os.O_WRONLY, 0o600)
@@ -320,7 +349,7 @@ func TestExpandNoticesAnyDamage(t *testing.T) {
 		default:
 			bad[at] ^= 1 << r.IntN(8)
 		}
-		if _, err := Expand(t.Context(), save(t, bad), raw); !errors.Is(err, errDamaged) {
+		if err := Expand(t.Context(), save(t, bad), raw); !errors.Is(err, errDamaged) {
 			t.Fatalf("case %d: %v", i, err)
 		}
 		if _, err := os.Stat(raw); err == nil {
@@ -331,20 +360,19 @@ func TestExpandNoticesAnyDamage(t *testing.T) {
 
 // FuzzExpand repairs the checksum after each change, to reach the code behind it.
 func FuzzExpand(f *testing.F) {
-	d := diskOf(f, mixed(10, 8*clusterSize))
+	d := diskOf(f, mixed(10, 8*ClusterSize))
 	images := map[bool][]byte{false: image(f, d, Options{}), true: image(f, d, Options{Compression: "zstd"})}
-	for block := range uint8(len(images[false])/clusterSize + 1) {
+	for block := range uint8(len(images[false])/ClusterSize + 1) {
 		f.Add(block%2 == 0, block, uint16(6), []byte{0xFF, 0x7F})
 		f.Add(block%2 == 1, block, uint16(unsafe.Offsetof(Header{}.Size)), []byte{0, 0, 1})
 	}
 	f.Fuzz(func(t *testing.T, zstd bool, block uint8, offset uint16, patch []byte) {
 		bad := bytes.Clone(images[zstd])
 		body := bad[:len(bad)-crc32.Size]
-		copy(body[(int(block)*clusterSize+int(offset))%len(body):], patch)
+		copy(body[(int(block)*ClusterSize+int(offset))%len(body):], patch)
 		binary.BigEndian.PutUint32(bad[len(body):], crc32.Checksum(body, crc32.MakeTable(crc32.Castagnoli)))
 		raw := filepath.Join(t.TempDir(), "raw")
-		known, err := Expand(t.Context(), save(t, bad), raw)
-		expect.OK(t, known.Close())
+		err := Expand(t.Context(), save(t, bad), raw)
 		if _, missing := os.Stat(raw); (err == nil) != (missing == nil) {
 			t.Errorf("error %v, raw file %v", err, missing)
 		}

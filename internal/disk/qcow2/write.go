@@ -2,7 +2,6 @@ package qcow2
 
 import (
 	"bufio"
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,20 +10,12 @@ import (
 	"os"
 	"slices"
 
-	"github.com/klauspost/compress/flate"
-	"github.com/klauspost/compress/zstd"
-
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
 )
 
 // Options are those of Write.
 type Options struct {
 	Compression string // zlib, the default, or zstd
-
-	// Known spares compressing the clusters that it has, with its disk at
-	// KnownOffset in this one. It never changes the result.
-	Known       *Known
-	KnownOffset int64
 
 	// Progress, if set, is told of each n more bytes done, one call at a time.
 	Progress func(n int64)
@@ -43,9 +34,6 @@ func Write(ctx context.Context, w io.Writer, d Disk, o Options) error {
 	if err != nil {
 		return err
 	}
-	if o.Known != nil && (o.Known.compression != method || o.KnownOffset%clusterSize != 0) {
-		o.Known = nil
-	}
 	s, err := d.open()
 	if err != nil {
 		return err
@@ -56,10 +44,10 @@ func Write(ctx context.Context, w io.Writer, d Disk, o Options) error {
 		return err
 	}
 	defer spool.Close()
-	p := &packer{Options: o, spool: spool}
+	p := &packer{Options: o, method: method, spool: spool}
 	newBatch := func() (*batch, error) {
 		compress, err := method.compressor()
-		return &batch{compress: compress, buffer: make([]byte, batchSize)}, err
+		return &batch{compress: compress, buffer: make([]byte, ClusterSize)}, err
 	}
 	if err := inOrder(ctx, s.batches, newBatch, p.pack, p.collect); err != nil {
 		return err
@@ -70,6 +58,7 @@ func Write(ctx context.Context, w io.Writer, d Disk, o Options) error {
 // packer compresses clusters, and remembers where each one's stored form waits.
 type packer struct {
 	Options
+	method   compression
 	spool    *os.File
 	spooled  int64
 	clusters []cluster
@@ -83,6 +72,18 @@ type piece struct {
 	offset, length int64
 }
 
+func (p piece) read(into []byte) error {
+	_, err := p.file.ReadAt(into, p.offset)
+	return p.explain(err)
+}
+
+func (p piece) explain(err error) error {
+	if errors.Is(err, io.EOF) {
+		return fmt.Errorf("%s was cut short while in use", p.file.Name())
+	}
+	return err
+}
+
 // batch is one core's tools, and its result for a span.
 type batch struct {
 	compress compressor
@@ -94,29 +95,24 @@ type batch struct {
 }
 
 func (p *packer) pack(b *batch, s span) error {
-	data, err := s.read(b.buffer)
-	if err != nil {
-		return err
-	}
 	b.clusters, b.pieces, b.fresh = b.clusters[:0], b.pieces[:0], b.fresh[:0]
-	for at := s.start; at < s.end; at += clusterSize {
-		content := data[at-s.start:][:clusterSize]
-		if isZero(content) {
-			continue
-		}
-		stored, ok := p.Known.find(at-p.KnownOffset, content)
+	for at := s.start; at < s.end; at += ClusterSize {
+		stored, ok := s.overlay.stored(at-s.base, p.method)
 		if !ok {
-			start := len(b.fresh)
-			if b.fresh, err = b.compress(b.fresh, content); err != nil {
+			content, err := s.within(at, ClusterSize).read(b.buffer)
+			if err != nil {
 				return err
 			}
-			if len(b.fresh)-start >= clusterSize {
-				b.fresh = append(b.fresh[:start], content...)
+			start := len(b.fresh)
+			if b.fresh, err = b.compress.store(b.fresh, content); err != nil {
+				return err
 			}
 			stored = piece{p.spool, int64(start), int64(len(b.fresh) - start)}
 		}
-		b.clusters = append(b.clusters, cluster{uint32(at / clusterSize), uint32(stored.length)})
-		b.pieces = append(b.pieces, stored)
+		if stored.length > 0 {
+			b.clusters = append(b.clusters, cluster{uint32(at / ClusterSize), uint32(stored.length)})
+			b.pieces = append(b.pieces, stored)
+		}
 	}
 	return nil
 }
@@ -160,10 +156,8 @@ func (p *packer) emit(ctx context.Context, w io.Writer, l layout) error {
 		return err
 	}
 	for _, s := range slices.Concat(p.plain, p.compressed) {
-		if _, err := io.CopyN(out, io.NewSectionReader(s.file, s.offset, s.length), s.length); errors.Is(err, io.EOF) {
-			return fmt.Errorf("%s was cut short while in use", s.file.Name())
-		} else if err != nil {
-			return err
+		if _, err := io.CopyN(out, io.NewSectionReader(s.file, s.offset, s.length), s.length); err != nil {
+			return s.explain(err)
 		}
 	}
 	_, _ = out.Write(l.trailer()) // Flush has the error
@@ -184,71 +178,4 @@ func (w contextWriter) Write(p []byte) (int, error) {
 		return 0, err
 	}
 	return w.w.Write(p)
-}
-
-// compression is the header's compression type.
-type compression byte
-
-const (
-	zlibCompression compression = iota
-	zstdCompression
-)
-
-// deflateLevel is the fastest that stays clearly within 1.05 times the size of
-// `qemu-img convert -c`. Keeping to QEMU's own 4 KiB window would not, and
-// QEMU reads the standard 32 KiB one, as it inflates a cluster in one call.
-const deflateLevel = 4
-
-func parseCompression(name string) (compression, error) {
-	switch name {
-	case "", "zlib":
-		return zlibCompression, nil
-	case "zstd":
-		return zstdCompression, nil
-	}
-	return 0, fmt.Errorf("unknown compression %q; use zlib or zstd", name)
-}
-
-// compressor appends a cluster's compressed form to out.
-type compressor func(out, cluster []byte) ([]byte, error)
-
-func (c compression) compressor() (compressor, error) {
-	if c == zstdCompression {
-		encoder, err := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1), zstd.WithEncoderCRC(false),
-			zstd.WithWindowSize(clusterSize), zstd.WithLowerEncoderMem(true))
-		return func(out, cluster []byte) ([]byte, error) { return encoder.EncodeAll(cluster, out), nil }, err
-	}
-	encoder, err := flate.NewWriter(nil, deflateLevel)
-	return func(out, cluster []byte) ([]byte, error) {
-		buffer := bytes.NewBuffer(out)
-		encoder.Reset(buffer)
-		_, err := encoder.Write(cluster)
-		err = errors.Join(err, encoder.Close())
-		return buffer.Bytes(), err
-	}, err
-}
-
-// decompressor fills cluster from its compressed form.
-type decompressor func(cluster, stored []byte) error
-
-func (c compression) decompressor() (decompressor, error) {
-	if c == zstdCompression {
-		decoder, err := zstd.NewReader(nil, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(clusterSize))
-		return func(cluster, stored []byte) error {
-			out, err := decoder.DecodeAll(stored, cluster[:0])
-			if err == nil && len(out) != len(cluster) {
-				return io.ErrUnexpectedEOF
-			}
-			copy(cluster, out)
-			return err
-		}, err
-	}
-	decoder := flate.NewReader(bytes.NewReader(nil))
-	return func(cluster, stored []byte) error {
-		if err := decoder.(flate.Resetter).Reset(bytes.NewReader(stored), nil); err != nil {
-			return err
-		}
-		_, err := io.ReadFull(decoder, cluster)
-		return err
-	}, nil
 }

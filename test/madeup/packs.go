@@ -1,0 +1,14 @@
+package madeup
+
+import (
+	"testing"
+
+	"github.com/nodekiln/nodekiln/internal/disk/pack"
+)
+
+// Packs is an empty cache for the downloads at paths, which are by SHA-256.
+func Packs(t testing.TB, paths map[string]string) *pack.Cache {
+	c := &pack.Cache{Dir: t.TempDir(), Work: t.TempDir(), Paths: paths}
+	t.Cleanup(c.Close)
+	return c
+}
