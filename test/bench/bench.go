@@ -9,7 +9,6 @@ import (
 	"net/http/httptest"
 	"os"
 	"os/exec"
-	"strings"
 
 	"gopkg.in/yaml.v3"
 
@@ -26,6 +25,8 @@ const (
 	release      = "1.34.3"
 	otherRelease = "1.33.4"
 	few, many    = 2, 20
+	// afterUpdate images are built after an OS update, half of each release.
+	afterUpdate = 12
 )
 
 // bench is one run of the build cases, with its work folder and its servers.
@@ -75,14 +76,19 @@ func (b *bench) prepare(ctx context.Context) error {
 	if err := b.compile(ctx); err != nil {
 		return err
 	}
-	text, err := catalogText()
+	if _, err := writeRandom(b.file("random"), 0); err != nil {
+		return err
+	}
+	return b.lockAndFetch(ctx)
+}
+
+// lockAndFetch writes the catalog, with these packages added to its OS.
+func (b *bench) lockAndFetch(ctx context.Context, packages ...string) error {
+	text, err := catalogText(packages...)
 	if err != nil {
 		return err
 	}
 	if err := os.WriteFile(b.file("versions.yaml"), text, 0o644); err != nil {
-		return err
-	}
-	if _, err := writeRandom(b.file("random"), 0); err != nil {
 		return err
 	}
 	if err := host.Run(ctx, b.nodekiln(ctx, "lock")); err != nil {
@@ -98,7 +104,7 @@ func (b *bench) nodekiln(ctx context.Context, args ...string) *exec.Cmd {
 }
 
 // catalogText is the lab's catalog, on the newest Debian that the peer knows, with the cases' variants.
-func catalogText() ([]byte, error) {
+func catalogText(packages ...string) ([]byte, error) {
 	type settings = map[string]any
 	var c struct {
 		Schema           int
@@ -110,6 +116,9 @@ func catalogText() ([]byte, error) {
 	}
 	c.Defaults["os"] = "debian-12"
 	c.Defaults["runc"] = "distro" // the lab's own needs Debian 13
+	if len(packages) > 0 {
+		c.Defaults["packages"] = packages
+	}
 	c.Variants = map[string]settings{
 		"avx2":  {"cpu": "x86-64-v3"},
 		"large": {"disk_size": "64GiB", "files": []settings{{"path": "/opt/random", "source": "random"}}},
@@ -117,7 +126,9 @@ func catalogText() ([]byte, error) {
 	for i, name := range sites() {
 		c.Variants[name] = settings{"sysctls": settings{"vm.max_map_count": 262144 + i}}
 	}
-	c.Series[release[:strings.LastIndex(release, ".")]]["variants"] = append(sites(), "default", "avx2", "large")
+	for _, series := range c.Series {
+		series["variants"] = append(sites(), "default", "avx2", "large")
+	}
 	return yaml.Marshal(c)
 }
 

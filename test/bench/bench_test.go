@@ -10,15 +10,16 @@ import (
 
 func TestEveryTargetCanBeMetMissedOrSkipped(t *testing.T) {
 	against := func(ours sample) results {
-		other := &sample{time: 10 * time.Second, size: 100}
+		other := &sample{time: 20 * time.Second, size: 100}
 		return results{
-			peer: other, convertRelease: other, convertVariant: other, few: other,
+			peer: other, convert: other, few: other, floor: &sample{time: time.Second},
 			cold: &ours, release: &ours, variant: &ours, unchanged: &ours, many: &ours, large: &ours,
+			refreshed: &ours, update: &ours,
 		}
 	}
 	for verdict, r := range map[string]results{
-		"met":        against(sample{time: 900 * time.Millisecond, size: 105, memory: 299 * mib}),
-		"**missed**": against(sample{time: 11 * time.Second, size: 106, memory: 300 * mib, cacheGrowth: mib}),
+		"met":        against(sample{time: 900 * time.Millisecond, size: 105, memory: 99 * mib}),
+		"**missed**": against(sample{time: 21 * time.Second, size: 106, memory: 100 * mib, cacheGrowth: mib}),
 		"skipped":    {},
 	} {
 		var table strings.Builder
@@ -30,7 +31,7 @@ func TestEveryTargetCanBeMetMissedOrSkipped(t *testing.T) {
 }
 
 func TestCatalogHasTheImagesThatTheCasesBuild(t *testing.T) {
-	text, err := catalogText()
+	text, err := catalogText("jq")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -38,7 +39,7 @@ func TestCatalogHasTheImagesThatTheCasesBuild(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for version, variants := range map[string][]string{otherRelease: {"default"}, release: append(sites(), "default", "avx2", "large")} {
+	for version, variants := range map[string][]string{otherRelease: append(sites(), "default"), release: append(sites(), "default", "avx2", "large")} {
 		for _, variant := range variants {
 			images, err := c.Select(catalog.Selection{Versions: []string{version}, Variants: []string{variant}})
 			if err != nil || len(images) != 1 || images[0].Name != imageName(version, variant) {

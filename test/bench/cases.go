@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"crypto/sha512"
@@ -30,24 +31,21 @@ func (b *bench) cases() []benchCase {
 	build := func(version, variant string) func(context.Context) (sample, error) {
 		return func(ctx context.Context) (sample, error) { return b.build(ctx, version, variant) }
 	}
-	convert := func(of **sample) func(context.Context) (sample, error) {
-		return func(ctx context.Context) (sample, error) { return b.compress(ctx, (*of).disk) }
-	}
 	batch := func(variants []string) func(context.Context) (sample, error) {
 		return func(ctx context.Context) (sample, error) { return b.buildBatch(ctx, variants) }
 	}
 	return []benchCase{
 		{"diskimage-builder", b.peer, &r.peer, b.buildWithPeer},
 		{"nothing cached", b.builds, &r.cold, build(release, "default")},
-		{"another release", b.builds, &r.release, build(otherRelease, "default")},
+		{"a new release", b.builds, &r.release, build(otherRelease, "default")},
 		{"another variant", b.builds, &r.variant, build(release, "avx2")},
 		{"nothing changed", b.builds, &r.unchanged, build(release, "default")},
 		{"copy and hash", b.builds, &r.floor, b.floor},
-		{"qemu-img on the release", b.builds && b.convert, &r.convertRelease, convert(&r.release)},
-		{"qemu-img on the variant", b.builds && b.convert, &r.convertVariant, convert(&r.variant)},
+		{"qemu-img", b.builds && b.convert, &r.convert, b.compress},
 		{"few images", b.builds && b.many, &r.few, batch(sites()[:few])},
 		{"many images", b.builds && b.many, &r.many, batch(sites()[few:])},
 		{"large image", b.builds && b.large, &r.large, b.buildLarge},
+		{"after an OS update", b.builds && b.update, &r.update, b.buildAfterUpdate},
 	}
 }
 
@@ -127,11 +125,32 @@ func (b *bench) buildBatch(ctx context.Context, variants []string) (total sample
 		if err != nil {
 			return total, err
 		}
-		total.time += s.time / time.Duration(len(variants))
-		total.cacheGrowth += s.cacheGrowth
-		total.size, total.memory = s.size, max(total.memory, s.memory)
+		total.add(s)
 	}
+	total.time, total.cpu = total.time/time.Duration(len(variants)), total.cpu/time.Duration(len(variants))
 	return total, nil
+}
+
+// buildAfterUpdate builds both releases, which the cache knows, on an OS that it does not. One more package
+// stands for the update, since that too means a new install in which files move. One image has a command
+// to itself, for the time of a known release on an OS that it has never been on.
+func (b *bench) buildAfterUpdate(ctx context.Context) (total sample, err error) {
+	if err := errors.Join(os.RemoveAll(b.file("out")), b.lockAndFetch(ctx, "jq")); err != nil {
+		return total, err
+	}
+	variants := sites()[:afterUpdate/2]
+	others, err := b.build(ctx, otherRelease, variants...)
+	if err != nil {
+		return total, err
+	}
+	first, err := b.build(ctx, release, variants[0])
+	if err != nil {
+		return total, err
+	}
+	b.results.refreshed = &first
+	rest, err := b.build(ctx, release, variants[1:]...)
+	total.add(others, first, rest)
+	return total, err
 }
 
 func (b *bench) buildLarge(ctx context.Context) (sample, error) {
@@ -141,9 +160,9 @@ func (b *bench) buildLarge(ctx context.Context) (sample, error) {
 	return b.build(ctx, release, "large")
 }
 
-// compress times qemu-img on the raw form of a disk, and has it check both files.
-func (b *bench) compress(ctx context.Context, disk string) (sample, error) {
-	raw, theirs := b.file("disk.raw"), b.file("disk.qcow2")
+// compress times qemu-img on the raw form of the new release's disk, and has it check both files.
+func (b *bench) compress(ctx context.Context) (sample, error) {
+	disk, raw, theirs := b.results.release.disk, b.file("disk.raw"), b.file("disk.qcow2")
 	defer os.Remove(raw)
 	defer os.Remove(theirs)
 	qemu := func(args ...string) error { return host.Run(ctx, host.Command(ctx, "qemu-img", args...)) }
@@ -163,8 +182,20 @@ func (b *bench) compress(ctx context.Context, disk string) (sample, error) {
 	return s, qemu("compare", "-f", "qcow2", "-F", "qcow2", disk, theirs)
 }
 
-// floor does what no build can avoid: it writes the file, and takes its two digests.
+// floor is the median of three copies, since other times are divided by it.
 func (b *bench) floor(context.Context) (s sample, err error) {
+	samples := make([]sample, 3)
+	for i := range samples {
+		if samples[i], err = b.copyAndHash(); err != nil {
+			return s, err
+		}
+	}
+	slices.SortFunc(samples, func(a, b sample) int { return cmp.Compare(a.time, b.time) })
+	return samples[1], nil
+}
+
+// copyAndHash does what no build can avoid: it writes the file, and takes its two digests.
+func (b *bench) copyAndHash() (s sample, err error) {
 	from, err := os.Open(b.results.cold.disk)
 	if err != nil {
 		return s, err

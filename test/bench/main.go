@@ -19,8 +19,8 @@ import (
 
 // options says which of the slow cases run.
 type options struct {
-	only                               string
-	peer, builds, convert, many, large bool
+	only                                       string
+	peer, builds, convert, many, large, update bool
 }
 
 func main() {
@@ -28,10 +28,11 @@ func main() {
 	flag.StringVar(&o.only, "only", "",
 		"run only the cases of `part`: build, sync or channel; the other flags are for build")
 	flag.BoolVar(&o.peer, "peer", true, "build with diskimage-builder, through sudo unless you are root")
-	flag.BoolVar(&o.builds, "nodekiln", true, "build with nodekiln; -convert, -many and -large need this")
-	flag.BoolVar(&o.convert, "convert", true, "compress nodekiln's disks with qemu-img, and check them")
+	flag.BoolVar(&o.builds, "nodekiln", true, "build with nodekiln; -convert, -many, -large and -update need this")
+	flag.BoolVar(&o.convert, "convert", true, "compress one of nodekiln's disks with qemu-img, and check it")
 	flag.BoolVar(&o.many, "many", true, "build 20 images against 2")
 	flag.BoolVar(&o.large, "large", true, "build a 64 GiB disk with 2 GiB of random data")
+	flag.BoolVar(&o.update, "update", true, "build 12 images after an OS update")
 	flag.Usage = func() {
 		fmt.Fprintln(os.Stderr, "usage: go run ./test/bench [-only=build|sync|channel] [-CASE=false]...\nIt works in "+
 			"$TMPDIR, and needs about 15 GiB there; for sync alone, 5 GiB.")

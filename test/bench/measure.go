@@ -29,6 +29,14 @@ type sample struct {
 	downloads      int64         // of a disk
 }
 
+// add counts further builds in. The size is the last one's.
+func (s *sample) add(builds ...sample) {
+	for _, b := range builds {
+		s.time, s.cpu, s.cacheGrowth = s.time+b.time, s.cpu+b.cpu, s.cacheGrowth+b.cacheGrowth
+		s.size, s.memory = b.size, max(s.memory, b.memory)
+	}
+}
+
 // measure runs a command that is to be timed.
 func measure(ctx context.Context, cmd *exec.Cmd) (sample, error) {
 	syscall.Sync() // no case pays for the writes of the one before

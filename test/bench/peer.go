@@ -70,7 +70,7 @@ func (b *bench) buildWithPeer(ctx context.Context) (sample, error) {
 		return s, err
 	}
 	size, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	return sample{time: s.time - b.results.peerDownloads, size: size}, err
+	return sample{time: s.time - b.results.peerDownloads, cpu: s.cpu, size: size}, err
 }
 
 func (b *bench) lockedInputs(ctx context.Context) (img catalog.Image, in lock.Inputs, fetched lock.Fetched, err error) {

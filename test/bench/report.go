@@ -11,7 +11,7 @@ import (
 // results has a nil for each case that was skipped.
 type results struct {
 	peer, cold, release, variant, unchanged *sample
-	convertRelease, convertVariant, floor   *sample
+	convert, floor, update, refreshed       *sample
 	few, many, large                        *sample
 	peerDownloads                           time.Duration
 }
@@ -20,20 +20,23 @@ func (r results) print(w io.Writer) {
 	r.printSamples(w)
 	fmt.Fprintln(w)
 	printTargets(w, r.targets())
-	fmt.Fprintf(w, "\nEach case runs once, on Debian 12 with Kubernetes %s; the other release is %s. "+
+	fmt.Fprintf(w, "\nEach case runs once, on Debian 12 with Kubernetes %s; the new release is %s. "+
 		"Peak memory is VmHWM of the process itself, read every 10 ms.\n", release, otherRelease)
 	if r.peer != nil {
 		fmt.Fprintf(w, "diskimage-builder works on a tmpfs, and makes no boot loader or checksum. "+
 			"Its time leaves out %s of downloads.\n", seconds(r.peerDownloads))
 	}
-	if r.convertRelease != nil {
-		fmt.Fprintln(w, "nodekiln's two disks pass `qemu-img check`, and `qemu-img compare` with the converted ones.")
+	if r.peer != nil && r.update != nil {
+		fmt.Fprintf(w, "Its one run stands for each of %d, as it keeps nothing between runs but downloads.\n", afterUpdate)
+	}
+	if r.convert != nil {
+		fmt.Fprintln(w, "nodekiln's disk passes `qemu-img check`, and `qemu-img compare` with the converted one.")
 	}
 }
 
 func (r results) printSamples(w io.Writer) {
-	row(w, "Case", "Time", "File", "Peak memory", "Cache growth")
-	row(w, "---", "--:", "--:", "--:", "--:")
+	row(w, "Case", "Time", "CPU", "File", "Peak memory", "Cache growth")
+	row(w, "---", "--:", "--:", "--:", "--:", "--:")
 	for _, c := range []struct {
 		title string
 		*sample
@@ -41,23 +44,27 @@ func (r results) printSamples(w io.Writer) {
 	}{
 		{"diskimage-builder", r.peer, false},
 		{"nodekiln, nothing cached but downloads", r.cold, true},
-		{"nodekiln, another release on the cached OS", r.release, true},
+		{"nodekiln, a new release on the cached OS", r.release, true},
 		{"nodekiln, another variant on the cached OS", r.variant, true},
+		{"nodekiln, a known release on a refreshed OS", r.refreshed, true},
+		{fmt.Sprintf("nodekiln, %d images after an OS update, OS included", afterUpdate), r.update, true},
 		{"nodekiln, nothing changed", r.unchanged, true},
 		{fmt.Sprintf("nodekiln, %d variants (time and file of each)", few), r.few, true},
 		{fmt.Sprintf("nodekiln, %d variants (time and file of each)", many), r.many, true},
 		{"nodekiln, a 64 GiB disk with 2 GiB of random data", r.large, true},
-		{"`qemu-img convert -c` of the release's disk", r.convertRelease, false},
-		{"`qemu-img convert -c` of the variant's disk", r.convertVariant, false},
+		{"`qemu-img convert -c` of the new release's disk", r.convert, false},
 		{"The floor: copy the file, with SHA-256 and SHA-512", r.floor, false},
 	} {
 		switch {
 		case c.sample == nil:
-			row(w, c.title, "skipped", "", "", "")
+			row(w, c.title, "skipped", "", "", "", "")
 		case c.ours:
-			row(w, c.title, seconds(c.time), mebibytes(c.size), mebibytes(c.memory), mebibytes(c.cacheGrowth))
+			row(w, c.title, seconds(c.time), seconds(c.cpu), mebibytes(c.size), mebibytes(c.memory),
+				mebibytes(c.cacheGrowth))
+		case c.cpu > 0:
+			row(w, c.title, seconds(c.time), seconds(c.cpu), mebibytes(c.size), "", "")
 		default:
-			row(w, c.title, seconds(c.time), mebibytes(c.size), "", "")
+			row(w, c.title, seconds(c.time), "", mebibytes(c.size), "", "")
 		}
 	}
 }
@@ -87,26 +94,27 @@ func (r results) targets() []target {
 	size := func(s *sample) float64 { return float64(s.size) }
 	growth := func(s *sample) float64 { return float64(s.cacheGrowth) / mib }
 	hungriest := r.cold
-	for _, s := range []*sample{r.release, r.variant, r.unchanged, r.few, r.many} {
+	for _, s := range []*sample{r.release, r.variant, r.unchanged, r.few, r.many, r.update} {
 		if s != nil && s.memory > cmp.Or(hungriest, &sample{}).memory {
 			hungriest = s
 		}
 	}
+	var peerForAll *sample
+	if r.peer != nil {
+		peerForAll = &sample{time: afterUpdate * r.peer.time}
+	}
 	return []target{
-		{"Another release: speed against diskimage-builder", atLeast(10, "x"), ratio(took, r.peer, r.release)},
-		{"Another variant: speed against diskimage-builder", atLeast(10, "x"), ratio(took, r.peer, r.variant)},
-		{"Another release: time against `qemu-img convert -c`", atMost(0.5, "x"),
-			ratio(took, r.release, r.convertRelease)},
-		{"Another variant: time against `qemu-img convert -c`", atMost(0.5, "x"),
-			ratio(took, r.variant, r.convertVariant)},
-		{"Nothing cached: speed against diskimage-builder", atLeast(2.5, "x"), ratio(took, r.peer, r.cold)},
+		{"Another variant: time against the floor", atMost(2.5, "x"), ratio(took, r.variant, r.floor)},
+		{"A known release on a refreshed OS: time against the floor", atMost(2.5, "x"),
+			ratio(took, r.refreshed, r.floor)},
+		{"A new release: speed against diskimage-builder", atLeast(22, "x"), ratio(took, r.peer, r.release)},
+		{"Nothing cached: speed against diskimage-builder", atLeast(3.5, "x"), ratio(took, r.peer, r.cold)},
+		{fmt.Sprintf("%d images after an OS update: speed against diskimage-builder", afterUpdate), atLeast(15, "x"),
+			ratio(took, peerForAll, r.update)},
 		{"Nothing changed: time", under(1, " s"), value(took, r.unchanged)},
-		{"Another release: size against `qemu-img convert -c`", atMost(1.05, "x"),
-			ratio(size, r.release, r.convertRelease)},
-		{"Another variant: size against `qemu-img convert -c`", atMost(1.05, "x"),
-			ratio(size, r.variant, r.convertVariant)},
-		{"Peak memory, usual images", under(300, " MiB"), value(memory, hungriest)},
-		{"Peak memory, 64 GiB disk", under(300, " MiB"), value(memory, r.large)},
+		{"A new release: size against `qemu-img convert -c`", atMost(1.05, "x"), ratio(size, r.release, r.convert)},
+		{"Peak memory, usual images", under(100, " MiB"), value(memory, hungriest)},
+		{"Peak memory, 64 GiB disk", under(100, " MiB"), value(memory, r.large)},
 		{fmt.Sprintf("%d images against %d: time per image", many, few), atMost(1, "x"), ratio(took, r.many, r.few)},
 		{fmt.Sprintf("%d images with no new downloads: cache growth", many), under(1, " MiB"), value(growth, r.many)},
 	}
