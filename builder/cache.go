@@ -102,17 +102,25 @@ func (j *job) loadSystem(ctx context.Context, entry systemEntry) (*system, error
 	if record.sealed(got, files) != record.Seal {
 		err = damagedError{fmt.Errorf("the files in %s do not match its record", entry)}
 	} else {
-		err = qcow2.Expand(ctx, entry.disk(), sys.root.Path)
+		err = j.restore(ctx, sys, entry.disk(), record.Loans)
 	}
 	if err != nil {
 		return nil, errors.Join(err, files.Close())
 	}
-	for _, loan := range record.Loans {
-		sys.root.Overlay.Lend(files.Clusters, loan)
-	}
 	// The time tells `cache` when the entry was last used.
 	_ = os.Chtimes(entry.record(), time.Time{}, time.Now())
 	return sys, nil
+}
+
+func (j *job) restore(ctx context.Context, sys *system, disk string, loans []qcow2.Loan) error {
+	lender, err := j.packs.Convert(ctx, sys.files)
+	if err != nil {
+		return err
+	}
+	for _, loan := range loans {
+		sys.root.Overlay.Lend(lender.Clusters, loan)
+	}
+	return qcow2.Expand(ctx, disk, sys.root.Path)
 }
 
 func (j *job) storeSystem(ctx context.Context, entry systemEntry) error {

@@ -25,10 +25,7 @@ func TestOnlyOurFoldersCountAsCachedSystems(t *testing.T) {
 func TestACachedSystemIsWholeOrRefused(t *testing.T) {
 	need.Programs(t, "mke2fs", "debugfs")
 	j, entry, kernel := newJob(t), systemEntry(t.TempDir()), strings.Repeat("kernel", 100_000)
-	tree, err := os.Open(saved(t, string(tarOf(t, file("./boot/vmlinuz-6.1", []byte(kernel))))))
-	expect.OK(t, err)
-	defer tree.Close()
-	made, err := j.makeSystem(t.Context(), tree, smallRoot, "zlib", nil)
+	made, err := j.makeSystem(t.Context(), planOf(t, tarOf(t, file("./boot/vmlinuz-6.1", []byte(kernel)))))
 	expect.OK(t, err)
 	expect.OK(t, errors.Join(j.keepSystem(t.Context(), entry, made), made.files.Close()))
 

@@ -14,6 +14,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/input/catalog"
 	"github.com/nodekiln/nodekiln/internal/input/lock"
 	"github.com/nodekiln/nodekiln/test/expect"
+	"github.com/nodekiln/nodekiln/test/madeup"
 	"github.com/nodekiln/nodekiln/test/need"
 )
 
@@ -57,7 +58,7 @@ func newJob(t *testing.T) *job {
 	work, err := scratch.New(t.Context(), t.TempDir(), "test")
 	expect.OK(t, err)
 	t.Cleanup(work.Remove)
-	return &job{recipe: recipeOf(t, plainImage()), work: work}
+	return &job{recipe: recipeOf(t, plainImage()), work: work, packs: madeup.Packs(t, nil)}
 }
 
 const smallRoot = 160 * mib

@@ -50,7 +50,8 @@ func (j *job) run(
 	ctx context.Context, path string, look func(context.Context, ext4.FS) error,
 ) (packages []artifact.Package, file artifact.File, err error) {
 	j.packs = &pack.Cache{
-		Dir: j.cache, Work: j.work.Path, Paths: j.fetched.Paths, Compression: j.Compression, Revision: j.revision,
+		Dir: j.cache, Work: j.work.Path, Paths: j.fetched.Paths,
+		Compression: j.file().Compression, Revision: j.revision,
 	}
 	defer j.packs.Close()
 	// Most of what follows uses one core, and this gives the others work.
@@ -188,16 +189,14 @@ func (j *job) runHooks(ctx context.Context, sys *system) error {
 		}
 	}
 	return progress.Step(ctx, "pack after hooks", func() error {
-		tarFile, err := tree.archive(ctx)
-		if err != nil {
-			return err
-		}
-		defer tarFile.Close()
-		keep := slice.Map(j.local.Files, func(f localFile) string { return f.Name })
 		if err := os.Remove(sys.root.Path); err != nil {
 			return err
 		}
-		changed, err := j.makeSystem(ctx, tarFile, j.rootSize(), j.Compression, keep)
+		changed, err := j.makeSystem(ctx, systemPlan{
+			parts:  []func() (*os.File, error){func() (*os.File, error) { return tree.archive(ctx, ".") }},
+			packed: tree.empty, size: j.rootSize(), compression: j.packs.Compression,
+			keep: slice.Map(j.local.Files, func(f localFile) string { return f.Name }),
+		})
 		if err != nil {
 			return err
 		}

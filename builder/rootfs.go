@@ -3,6 +3,7 @@ package builder
 import (
 	"archive/tar"
 	"bytes"
+	"cmp"
 	"context"
 	"embed"
 	"errors"
@@ -128,44 +129,72 @@ func (s *rootfs) unpack(ctx context.Context, write func(io.Writer) error) error 
 		"--anchored", "--exclude=dev/?*", "--exclude=./dev/?*")...)
 }
 
-// archive turns the tree into a tar file, which the caller must close.
-func (s *rootfs) archive(ctx context.Context) (*os.File, error) {
+// archive turns part of the tree into a tar file, which the caller must close.
+func (s *rootfs) archive(ctx context.Context, part ...string) (*os.File, error) {
 	f, err := scratch.Unnamed(s.dir)
 	if err != nil {
 		return nil, err
 	}
 	box := s.box()
 	box.Stdout = f
-	if err = box.Run(ctx, tarArguments("--create", "--sort=name", "--format=pax", ".")...); err == nil {
-		err = s.run(ctx, "find", "root", "-mindepth", "1", "-delete")
-	}
-	if err != nil {
+	if err := box.Run(ctx, append(tarArguments("--create", "--sort=name", "--format=pax"), part...)...); err != nil {
 		return nil, errors.Join(err, f.Close())
 	}
 	return f, nil
 }
 
+// empty frees the tree's room.
+func (s *rootfs) empty(ctx context.Context) error {
+	return s.run(ctx, "find", "root", "-mindepth", "1", "-delete")
+}
+
 // systemPack is the name, in the work folder, of the pack that makeSystem writes.
 const systemPack = "system.pack"
 
-// makeSystem makes a file system of a tree's tar file, cleaned for cloning. The paths in keep are never cleaned.
-func (j *job) makeSystem(
-	ctx context.Context, tree *os.File, size int64, compression string, keep []string,
-) (sys *system, err error) {
-	sys = &system{root: j.fileSystem("root.ext4")}
-	sys.files, err = pack.Write(ctx, j.work.File(systemPack), "", compression, func(visit pack.Visit) (string, error) {
-		return "", cleaned(tree, keep, visit)
-	})
-	if err == nil {
-		err = sys.root.Create(ctx, size, rootLabel, j.uuid("root file system").String())
-	}
-	if err == nil {
-		err = edit(ctx, sys.root, func(editor *ext4.Editor) error { return j.addSystem(editor, sys, keep) })
-	}
+// systemPlan says how a tree becomes a file system.
+type systemPlan struct {
+	// parts give the tree's tar files, each when it is ready.
+	parts []func() (*os.File, error)
+	// packed is called once the tree is no longer needed, beside the rest of the work.
+	packed      func(context.Context) error
+	keep        []string // paths that are never cleaned
+	size        int64    // if 0, it follows from the content alone, so that one cached system serves every disk
+	compression string
+}
+
+// makeSystem makes a file system that is cleaned for cloning.
+func (j *job) makeSystem(ctx context.Context, plan systemPlan) (*system, error) {
+	files, err := pack.Write(ctx, j.work.File(systemPack), "", plan.compression, plan.visit)
 	if err != nil {
-		return nil, errors.Join(err, sys.files.Close())
+		return nil, err
+	}
+	sys := &system{root: j.fileSystem("root.ext4"), files: files}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return plan.packed(ctx) })
+	group.Go(func() error {
+		size := cmp.Or(plan.size, max(3*gib, (files.Size()*5/4+3*gib/2)/gib*gib))
+		if err := sys.root.Create(ctx, size, rootLabel, j.uuid("root file system").String()); err != nil {
+			return err
+		}
+		return edit(ctx, sys.root, func(editor *ext4.Editor) error { return j.addSystem(editor, sys, plan.keep) })
+	})
+	if err := group.Wait(); err != nil {
+		return nil, errors.Join(err, files.Close())
 	}
 	return sys, nil
+}
+
+func (p systemPlan) visit(visit pack.Visit) (string, error) {
+	for _, part := range p.parts {
+		tree, err := part()
+		if err != nil {
+			return "", err
+		}
+		if err := errors.Join(cleaned(tree, p.keep, visit), tree.Close()); err != nil {
+			return "", err
+		}
+	}
+	return "", nil
 }
 
 // addSystem also finds the version of the newest kernel.
@@ -277,18 +306,27 @@ func (j *job) install(ctx context.Context) (*system, error) {
 	if err := tree.chroot(ctx, finish...); err != nil {
 		return nil, fmt.Errorf("making the system bootable: %w", err)
 	}
-	tarFile, err := tree.archive(ctx)
+	// The initramfs keeps only one core busy, so all that is not in /boot is compressed meanwhile.
+	rest, err := tree.archive(ctx, "--anchored", "--exclude=./boot", ".")
 	if err != nil {
 		return nil, err
 	}
-	defer tarFile.Close()
-	info, err := tarFile.Stat()
-	if err != nil {
-		return nil, err
+	defer rest.Close()
+	var initramfs errgroup.Group
+	ctx, stop := context.WithCancel(ctx)
+	defer func() {
+		stop()
+		_ = initramfs.Wait() // boot has reported its error, or another came first
+	}()
+	initramfs.Go(func() error { return tree.chroot(ctx, "sh", "-c", script("initramfs.sh")) })
+	boot := func() (*os.File, error) {
+		if err := initramfs.Wait(); err != nil {
+			return nil, fmt.Errorf("making the initramfs: %w", err)
+		}
+		return tree.archive(ctx, "./boot")
 	}
-	// The size follows from the content alone, so that one entry serves every disk size.
-	size := max(3*gib, (info.Size()*5/4+3*gib/2)/gib*gib)
-	return j.makeSystem(ctx, tarFile, size, "zlib", nil)
+	parts := []func() (*os.File, error){func() (*os.File, error) { return rest, nil }, boot}
+	return j.makeSystem(ctx, systemPlan{parts: parts, packed: tree.empty})
 }
 
 func debName(p lock.Package) string { return p.SHA256 + ".deb" }
@@ -339,7 +377,7 @@ func (j *job) bootstrap(ctx context.Context, tree *rootfs) error {
 		return err
 	}
 	names := slice.Map(j.inputs.System.Packages, func(p lock.Package) string { return p.Name })
-	// INITRD=No leaves the initramfs to finish.sh, which makes it once instead of at every trigger.
+	// INITRD=No leaves the initramfs to initramfs.sh, which makes it once instead of at every trigger.
 	err := tree.run(ctx, "sh", "-c", script("quick-dpkg.sh"), "bootstrap",
 		"env", "INITRD=No", "mmdebstrap", "--verbose", "--mode=root", "--format=directory",
 		"--variant=essential", "--architectures="+arch.Node.Name, "--include="+strings.Join(names, ","),

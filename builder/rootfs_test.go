@@ -2,6 +2,7 @@ package builder
 
 import (
 	"archive/tar"
+	"context"
 	"fmt"
 	"io"
 	"io/fs"
@@ -19,15 +20,17 @@ func TestKernelsSortByNumber(t *testing.T) {
 	expect.Equal(t, "sorted", slices.IsSortedFunc(ordered, func(a, b string) int { return strings.Compare(sortable(a), sortable(b)) }), true)
 }
 
+func planOf(t *testing.T, tree []byte, keep ...string) systemPlan {
+	open := func() (*os.File, error) { return os.Open(saved(t, string(tree))) }
+	return systemPlan{parts: []func() (*os.File, error){open}, packed: context.Cause, keep: keep, size: smallRoot}
+}
+
 func TestPackLeavesNoIdentity(t *testing.T) {
 	need.Programs(t, "mke2fs", "debugfs")
 	j := newJob(t)
 	tree := tarOf(t, file("./boot/vmlinuz-6.12.1", nil), file("./boot/vmlinuz-6.9.1", nil), file("./etc/machine-id", []byte("1234")),
 		file("./etc/ssh/ssh_host_rsa_key", []byte("secret")), file("./root/.ssh/config", []byte("asked for")))
-	tarFile, err := os.Open(saved(t, string(tree)))
-	expect.OK(t, err)
-	defer tarFile.Close()
-	sys, err := j.makeSystem(t.Context(), tarFile, smallRoot, "zlib", []string{"/root/.ssh/config"})
+	sys, err := j.makeSystem(t.Context(), planOf(t, tree, "/root/.ssh/config"))
 	expect.OK(t, err)
 	defer sys.files.Close()
 	root := sys.root

@@ -1,11 +1,8 @@
 #!/bin/sh
-# Makes an installed tree bootable, inside the chroot. The arguments are the
-# packages that came only as dependencies.
+# Makes an installed tree bootable but for its initramfs, inside the chroot. The
+# arguments are the packages that came only as dependencies.
 set -eu
 [ $# = 0 ] || apt-mark auto "$@" >/dev/null
-for kernel in /boot/vmlinuz-*; do
-  update-initramfs -c -k "${kernel#/boot/vmlinuz-}"
-done
 
 systemctl enable systemd-networkd.service systemd-resolved.service
 ln -sfn ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf

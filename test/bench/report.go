@@ -27,7 +27,8 @@ func (r results) print(w io.Writer) {
 			"Its time leaves out %s of downloads.\n", seconds(r.peerDownloads))
 	}
 	if r.peer != nil && r.update != nil {
-		fmt.Fprintf(w, "Its one run stands for each of %d, as it keeps nothing between runs but downloads.\n", afterUpdate)
+		fmt.Fprintf(w, "Its one run stands for each of %d, as it keeps nothing between runs but downloads.\n",
+			afterUpdate)
 	}
 	if r.convert != nil {
 		fmt.Fprintln(w, "nodekiln's disk passes `qemu-img check`, and `qemu-img compare` with the converted one.")

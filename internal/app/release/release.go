@@ -378,7 +378,7 @@ type need struct {
 // needs estimates from the default image. Extra content needs more.
 func (p *Pipeline) needs(images []catalog.Image) []need {
 	const mib = 1 << 20
-	const perImage, perRawImage, perRelease, perJob, perGuest = 700 * mib, 1600 * mib, 500 * mib, 4096 * mib, 1024 * mib
+	const perImage, perRawImage, perRelease, perJob, perGuest = 700 * mib, 1600 * mib, 800 * mib, 4096 * mib, 1024 * mib
 	tests := min(int64(max(1, p.config.Jobs)), roomOn(artifact.QEMU).size)
 	out, cache := need{p.config.Out, "--out", 0}, need{p.config.Fetch.Cache, "--cache", tests * perGuest}
 	releases := map[string]bool{}

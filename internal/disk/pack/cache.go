@@ -2,6 +2,7 @@ package pack
 
 import (
 	"archive/tar"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -49,17 +50,25 @@ func (c *Cache) Get(ctx context.Context, d Download) (*Pack, error) {
 	}
 	if c.asked[d] == nil {
 		c.asked[d] = sync.OnceValues(func() (*Pack, error) {
-			p, err := c.obtain(ctx, d)
-			c.mu.Lock()
-			defer c.mu.Unlock()
-			c.opened = append(c.opened, p)
-			return p, err
+			return c.obtain(ctx, fmt.Sprint(d), func(visit Visit) (string, error) {
+				return d.read(ctx, c.Paths[d.SHA256], visit)
+			})
 		})
 	}
 	get := c.asked[d]
 	c.mu.Unlock()
 	return get()
 }
+
+// Convert returns a pack with the same content in the cache's compression. A new one stays open until Close.
+func (c *Cache) Convert(ctx context.Context, p *Pack) (*Pack, error) {
+	if named(p.compression) == named(c.Compression) {
+		return p, nil
+	}
+	return c.obtain(ctx, p.Seal, func(visit Visit) (string, error) { return p.Digest, p.Walk(visit) })
+}
+
+func named(compression string) string { return cmp.Or(compression, "zlib") }
 
 // Prepare does the work of Get ahead of it, and leaves the errors for Get to report.
 func (c *Cache) Prepare(ctx context.Context, downloads []Download) {
@@ -81,8 +90,14 @@ func (c *Cache) Close() {
 	}
 }
 
-func (c *Cache) obtain(ctx context.Context, d Download) (*Pack, error) {
-	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Appendln(nil, c.Revision, c.Compression, d.SHA256, d.Archive)))
+// obtain opens the pack of what is named, or makes it from source.
+func (c *Cache) obtain(ctx context.Context, name string, source Source) (p *Pack, err error) {
+	defer func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.opened = append(c.opened, p)
+	}()
+	key := fmt.Sprintf("%x", sha256.Sum256(fmt.Appendln(nil, c.Revision, named(c.Compression), name)))
 	path := filepath.Join(folderIn(c.Dir), key)
 	if p, err := use(ctx, path, key); err == nil || ctx.Err() != nil {
 		return p, err
@@ -93,23 +108,20 @@ func (c *Cache) obtain(ctx context.Context, d Download) (*Pack, error) {
 		return nil, err
 	}
 	defer unlock()
-	p, err := use(ctx, path, key)
+	p, err = use(ctx, path, key)
 	if err == nil || ctx.Err() != nil {
 		return p, err
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		progress.Warnf(ctx, "a compressed component is damaged in the cache and will be made again: %v", err)
 	}
 	unfinished := filepath.Join(c.Work, key)
-	p, err = Write(ctx, unfinished, key, c.Compression, func(visit Visit) (string, error) {
-		return d.read(ctx, c.Paths[d.SHA256], visit)
-	})
-	if err != nil {
+	if p, err = Write(ctx, unfinished, key, c.Compression, source); err != nil {
 		return nil, err
 	}
 	if err := os.Rename(unfinished, path); err != nil {
 		progress.Warnf(ctx, "a compressed component cannot be kept for the next build: %v", err)
 	}
-	shrink(c.Dir, Limit)
+	shrink(c.Dir, limit)
 	return p, nil
 }
 

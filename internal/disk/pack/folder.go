@@ -8,8 +8,8 @@ import (
 	"slices"
 )
 
-// Limit is the room that the packs in a cache may take, which is enough for about 30 releases of Kubernetes.
-const Limit = 10 << 30
+// limit is the room that the packs in a cache may take, which is enough for about 30 releases of Kubernetes.
+const limit = 10 << 30
 
 func folderIn(cache string) string { return filepath.Join(cache, "packs") }
 

@@ -94,7 +94,8 @@ func write(ctx context.Context, f *os.File, key, compression string, source Sour
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(gob.NewEncoder(out).Encode(s), binary.Write(out, binary.BigEndian, s.Entries+size)); err != nil {
+	err = errors.Join(gob.NewEncoder(out).Encode(s), binary.Write(out, binary.BigEndian, s.Entries+size))
+	if err != nil {
 		return err
 	}
 	_, err = f.Write(seal.Sum(nil))
@@ -133,8 +134,9 @@ type Pack struct {
 	Digest string // as its Source gave it
 	Seal   string
 
-	file    *os.File
-	entries *io.SectionReader
+	file        *os.File
+	compression string
+	entries     *io.SectionReader
 }
 
 // ErrDamaged is for a file that is not what Write made under that key.
@@ -199,7 +201,7 @@ func load(f *os.File) (p *Pack, err error) {
 	if err := gob.NewDecoder(io.NewSectionReader(f, start, end-start)).Decode(&s); err != nil {
 		return nil, err
 	}
-	p = &Pack{Digest: s.Digest, Seal: hex.EncodeToString(seal), file: f}
+	p = &Pack{Digest: s.Digest, Seal: hex.EncodeToString(seal), file: f, compression: s.Compression}
 	p.entries = io.NewSectionReader(f, s.Entries, start-s.Entries)
 	p.Clusters, err = qcow2.NewClusters(f, s.Compression, s.Lengths)
 	return p, err

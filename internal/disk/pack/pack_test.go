@@ -111,6 +111,24 @@ func TestEachKindOfPackHasItsOwnKey(t *testing.T) {
 	expect.Equal(t, "packs", len(List(s.dir)), 6)
 }
 
+func TestAConvertedPackHasTheSameContent(t *testing.T) {
+	s := newSite(t)
+	p := s.get(s.download(sampleTar(t, 1)))
+	want, err := io.ReadAll(io.NewSectionReader(p, 0, p.Size()))
+	expect.OK(t, err)
+	for i, compression := range []string{"zlib", "zstd", "zstd"} {
+		c := s.build()
+		c.Compression = compression
+		converted, err := c.Convert(t.Context(), p)
+		expect.OK(t, err)
+		got, err := io.ReadAll(io.NewSectionReader(converted, 0, converted.Size()))
+		expect.OK(t, err)
+		expect.Equal(t, "the same content", bytes.Equal(got, want), true)
+		expect.Equal(t, "compression", named(converted.compression), compression)
+		expect.Equal(t, "packs", len(List(s.dir)), min(i+1, 2))
+	}
+}
+
 func TestAnyDamageIsNoticedAndMended(t *testing.T) {
 	s, plain := newSite(t), sampleTar(t, 1)
 	another := newSite(t)
