@@ -14,18 +14,14 @@ concurrency:
 
 jobs:
   smoke:
-    name: ${{ matrix.os }}, ${{ matrix.firmware }}
+    name: ${{ matrix.variant }}, ${{ matrix.firmware }}
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-22.04, ubuntu-24.04]
+        variant: [jammy, noble, resolute]
         firmware: [bios, uefi]
-        include:
-          - {os: ubuntu-22.04, variant: jammy}
-          - {os: ubuntu-24.04, variant: noble}
-          - {os: ubuntu-26.04, variant: resolute}
     env:
       CATALOG: test/ubuntu/versions.yaml
       VARIANT: ${{ matrix.variant }}
@@ -62,7 +58,7 @@ jobs:
       - if: always()
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: ${{ matrix.os }}-${{ matrix.firmware }}-${{ github.run_attempt }}
+          name: ${{ matrix.variant }}-${{ matrix.firmware }}-${{ github.run_attempt }}
           path: |
             out/*/logs
             out/*/*.json

@@ -114,6 +114,8 @@ systems:
     keyring: *ubuntu-keyring
     archives:
       - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [resolute, resolute-updates, resolute-security], components: [main, universe]}
-    packages: [grub-pc, linux-image-virtual, lsb-release, systemd-resolved]
+    # Ubuntu's own images now have dracut, chrony and sudo-rs, but it still has ours. Each kernel has all modules.
+    # login is named as for Debian 13, where it is no longer essential.
+    packages: [grub-pc, linux-image-virtual, login, lsb-release, systemd-resolved]
     components: *components
     efi: *ubuntu-efi
