@@ -75,14 +75,16 @@ else ifneq ($(BENCH),channel)
 endif
 	go run ./test/bench -only="$(BENCH)"
 
-package: ## Build the binaries, the .deb and the Packer plugin into dist/
+package: ## Build the binaries, the .deb, the container image and the Packer plugin into dist/
 	scripts/setup package
 	goreleaser release --snapshot --clean --timeout 60m
+	scripts/container dist/nodekiln_*_amd64.deb
 
 # For the workflow that a tag starts.
 ship:
 	scripts/setup package
 	goreleaser release --clean --timeout 60m
+	scripts/container dist/nodekiln_*_amd64.deb
 
 lab: build ## Start Keystone, Glance and the mirror; WITH="barbican magnum compute capi" adds services
 	scripts/setup lab

@@ -1,4 +1,4 @@
-# Publishes nodekiln itself: binaries, the .deb and the Packer plugin.
+# Publishes nodekiln itself: binaries, the .deb, the container image and the Packer plugin.
 name: ship
 
 on:
@@ -24,6 +24,7 @@ jobs:
     timeout-minutes: 60
     permissions:
       contents: write
+      packages: write
     steps:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
@@ -38,3 +39,15 @@ jobs:
       - run: make ship
         env:
           GITHUB_TOKEN: ${{ github.token }}
+
+      - name: Push the container image
+        env:
+          TOKEN: ${{ github.token }}
+        run: |
+          printenv TOKEN | skopeo login --username "$GITHUB_ACTOR" --password-stdin ghcr.io
+          archive=(dist/*.oci.tar)
+          tags=("$GITHUB_REF_NAME")
+          [[ $GITHUB_REF_NAME == *-* ]] || tags+=(latest)
+          for tag in "${tags[@]}"; do
+            skopeo copy "oci-archive:${archive[0]}" "docker://ghcr.io/nodekiln/nodekiln:$tag"
+          done

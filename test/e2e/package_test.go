@@ -5,11 +5,13 @@ package e2e
 import (
 	"debug/elf"
 	"debug/macho"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/nodekiln/nodekiln/test/expect"
 	"github.com/nodekiln/nodekiln/test/lab"
 	"github.com/nodekiln/nodekiln/test/need"
 )
@@ -72,4 +74,34 @@ func TestPackageOfThePluginIsNamedAsPackerNamesIt(t *testing.T) {
 	s.tool("unzip", archive)
 	s.tool("packer", "plugins", "install", "--path", name, "github.com/nodekiln/nodekiln")
 	s.contains("Packer's plugins", s.tool("packer", "plugins", "installed"), name)
+}
+
+// The image is unpacked, and entered in namespaces as a privileged container's would be, with the host's network.
+func TestPackageAsAContainerReleasesAnImage(t *testing.T) {
+	s := newSite(t, lab.Catalog)
+	s.check(os.Mkdir(s.path("layout"), 0o755))
+	s.tool("tar", "-xf", s.shipped("nodekiln_*_amd64.oci.tar"), "-C", "layout")
+	s.tool("umoci", "unpack", "--image", "layout:latest", "bundle")
+	config := decode[struct{ Process struct{ Env []string } }](s, s.read("bundle/config.json"))
+	clouds, err := os.ReadFile(releaseCloud.Get(t).CloudsYAML)
+	s.check(err)
+	s.write("bundle/rootfs/site/clouds.yaml", string(clouds))
+	s.write("bundle/rootfs/site/versions.yaml", strings.Replace(catalogWith("variants: [container]"), "series:", "variants: {container: {tags: [container]}}\nseries:", 1))
+	s.env = slices.Concat(s.env, config.Process.Env, []string{"NODEKILN_CACHE="})
+	s.prefix = []string{"unshare", "--mount", "--pid", "--fork", "--kill-child", "sh", "-ec", `mount --bind "$0" "$0"; cd "$0"
+mount -t proc proc proc; mount --rbind /dev dev; mount --rbind /sys sys
+pivot_root . mnt; umount -l /mnt; cd /site; exec "$@"`, s.path("bundle/rootfs")}
+	for _, tool := range [][]string{{"grype", "--version"}, {"helm", "version"}, {"git", "version"}, {"ssh", "-V"}} {
+		s.program = tool[0]
+		s.run(tool[1])
+	}
+	s.program = "nodekiln"
+	s.run("keygen")
+	s.run("release", "--cloud", "member")
+	if found := s.listed("member", "debian-13-kube-container-v1.34.3"); len(found) != 1 {
+		t.Errorf("a driver finds %+v", found)
+	}
+	s.check(os.RemoveAll(s.path("bundle/rootfs/site/out")))
+	expect.Equal(t, "on a fresh clone, the stages", s.results(s.run("release", "--cloud", "member", "--json")),
+		"name=unchanged build=unchanged smoke=unchanged sign=unchanged publish=unchanged promote=unchanged")
 }
