@@ -52,7 +52,7 @@ var (
 	// ChannelPage is the html/template of a channel's page.
 	//go:embed channel/page.html
 	ChannelPage string
-	// CI has, in ci/, a text/template for each GitHub workflow, and in parts.tmpl the steps that they share.
+	// CI has, in ci/, a text/template for each GitHub workflow and for GitLab's jobs, and shared steps in parts.tmpl.
 	//go:embed ci
 	CI embed.FS
 	// MAASConfig is cloud-init's settings for a disk that MAAS deploys.

@@ -348,7 +348,7 @@ var keywords = map[string][]string{
 	"cpu": manifests.BaselineNames(), "baseline": manifests.BaselineNames(),
 	"suite": append(artifact.Suites(), "all"), "driver": driver.Names(), "runner": {"qemu", "nova", "capo"},
 	"scan": slice.Map(vuln.Severities(), vuln.Severity.String), "scan-refuse": vuln.Reaches(),
-	"ci": {"github"}, "signing": {"key", "keyless"},
+	"ci": {"github", "gitlab"}, "signing": {"key", "keyless"},
 	"by": {"id", "name", "orc"}, "api-version": {"v1beta1", "v1beta2"}, "cni": {"calico", "cilium"},
 	"visibility": {"private", "shared", "community", "public"}, "on-revoke": {"warn", "hide", "deactivate"},
 	"import-method": {string(glance.DirectUpload), string(glance.GlanceDirect), string(glance.WebDownload)},

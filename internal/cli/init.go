@@ -35,15 +35,16 @@ func (a *app) initCommand() *cobra.Command {
 		Use:   "init",
 		Short: "Write a starter catalog, and its schema for editors",
 		Example: "  nodekiln init\n  nodekiln init --catalog images/versions.yaml\n" +
-			"  nodekiln init --from k8s-capi-images/overrides\n  nodekiln init --ci github",
+			"  nodekiln init --from k8s-capi-images/overrides\n  nodekiln init --ci github\n  nodekiln init --ci gitlab",
 		Args: cobra.NoArgs,
 	}
 	flags := cmd.Flags()
 	from := flags.String("from", "",
 		"make the catalog of the image-builder variable files, or OSISM overrides, in this `folder`")
-	system := flags.String("ci", "", "also write the workflows of this `system`, github; a catalog that is there stays")
+	system := flags.String("ci", "",
+		"also write the workflows of this `system`, github or gitlab; a catalog that is there stays")
 	signing := flags.String("signing", "",
-		"`how` the workflows sign: key or keyless (default: key if the repository has a cosign.pub)")
+		"`how` the workflows sign: key or keyless (default: key for gitlab, or if the repository has a cosign.pub)")
 	return runs(cmd, func(ctx context.Context, _ []string) error {
 		result := initialised{Catalog: a.catalog}
 		ci, err := a.prepareWorkflows(ctx, *system, *signing)
@@ -146,6 +147,7 @@ func printMigration(w io.Writer, result migrate.Result) {
 
 // workflows are those that init is to write.
 type workflows struct {
+	system  workflow.System
 	top     string
 	keyless bool
 	files   []workflow.File
@@ -153,13 +155,15 @@ type workflows struct {
 
 // prepareWorkflows finds every mistake before anything is written. Without --ci there are no files.
 func (a *app) prepareWorkflows(ctx context.Context, system, signing string) (w workflows, _ error) {
-	switch {
+	switch w.system = workflow.System(system); {
 	case !a.given("ci") && a.given("signing"):
 		return w, usagef("--signing is about workflows; give --ci github too")
 	case !a.given("ci"):
 		return w, nil
-	case system != "github":
-		return w, usagef("there are no workflows for --ci %q; use github", system)
+	case w.system != workflow.GitHub && w.system != workflow.GitLab:
+		return w, usagef("there are no workflows for --ci %q; use github or gitlab", system)
+	case w.system == workflow.GitLab && signing == "keyless":
+		return w, usagef("GitLab's jobs sign with a key, which may be in Vault or OpenBao; leave out --signing")
 	case a.given("signing") && signing != "key" && signing != "keyless":
 		return w, usagef("--signing is %q; use key or keyless", signing)
 	}
@@ -167,13 +171,25 @@ func (a *app) prepareWorkflows(ctx context.Context, system, signing string) (w w
 	if err != nil {
 		return w, err
 	}
-	tag, pinned := workflow.Installable(version())
-	w.top, w.keyless = top, signing == "keyless" || signing == "" && !exists(filepath.Join(top, "cosign.pub"))
-	if w.files, err = workflow.Render(workflow.Site{Catalog: within, Version: tag, Keyless: w.keyless}); err != nil {
+	tag, pinned := w.system.Installable(version())
+	hasKey := w.system == workflow.GitLab || exists(filepath.Join(top, "cosign.pub"))
+	w.top, w.keyless = top, signing == "keyless" || signing == "" && !hasKey
+	w.files, err = workflow.Render(workflow.Site{System: w.system, Catalog: within, Version: tag, Keyless: w.keyless})
+	if err != nil {
 		return w, release.Usage(err)
 	}
 	if !pinned {
 		progress.Warnf(ctx, "this nodekiln is no release, so the workflows install @%s; put a version there", tag)
+	}
+	if w.system != workflow.GitLab {
+		return w, nil
+	}
+	// A repository's own pipeline is not ours to edit.
+	root := filepath.Join(top, workflow.GitLabRoot)
+	if text, _ := textfile.Read(root, 1<<20); !exists(root) {
+		w.files = append(w.files, workflow.File{Path: workflow.GitLabRoot, Text: []byte(workflow.GitLabInclude)})
+	} else if !bytes.Contains(text, []byte(workflow.GitLabJobs)) {
+		progress.Warnf(ctx, "%s stays as it is; add `local: %s` to its include", root, workflow.GitLabJobs)
 	}
 	return w, nil
 }
@@ -187,7 +203,7 @@ type writtenWorkflow struct {
 func (w workflows) write(ctx context.Context) (written []writtenWorkflow, _ error) {
 	here, _ := os.Getwd()
 	for _, file := range w.files {
-		path := filepath.Join(w.top, workflow.Folder, file.Name)
+		path := filepath.Join(w.top, file.Path)
 		if near, err := filepath.Rel(here, path); err == nil && filepath.IsLocal(near) {
 			path = near
 		}
@@ -206,6 +222,13 @@ func (w workflows) print(out io.Writer, written []writtenWorkflow) {
 	}
 	fmt.Fprintln(out, "To start the workflows, run `nodekiln lock`, commit the files, and set in the repository:")
 	row(out, "  variables", "NODEKILN_CHANNEL, NODEKILN_CLOUDS, or both")
+	if w.system == workflow.GitLab {
+		row(out, "  files", "COSIGN_KEY from `nodekiln keygen`; CLOUDS_YAML for the clouds")
+		row(out, "  secrets", "COSIGN_PASSWORD; AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the channel")
+		row(out, "", "NODEKILN_PUSH_TOKEN for the merge request")
+		fmt.Fprintln(out, "They need a runner with the tag nodekiln, and a daily pipeline schedule.")
+		return
+	}
 	row(out, "  secrets", "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for the channel; CLOUDS_YAML for the clouds")
 	if w.keyless {
 		fmt.Fprintln(out, "They sign with no key, which puts the repository's name in Sigstore's public log.")

@@ -1,4 +1,4 @@
-// Package workflow makes the GitHub workflows that keep a catalog's images up to date.
+// Package workflow makes the workflows, for GitHub or GitLab, that keep a catalog's images up to date.
 package workflow
 
 import (
@@ -12,39 +12,70 @@ import (
 	"text/template"
 	"unicode"
 
+	"golang.org/x/mod/module"
+
+	"github.com/nodekiln/nodekiln/internal/base/host"
 	"github.com/nodekiln/nodekiln/manifests"
 )
 
-// Folder is where a repository keeps its workflows.
-const Folder = ".github/workflows"
+// System is a kind of CI.
+type System string
+
+// The systems.
+const (
+	GitHub System = "github"
+	GitLab System = "gitlab"
+)
+
+// GitLab reads only GitLabRoot by itself, so that must include GitLabJobs.
+const (
+	GitLabRoot    = ".gitlab-ci.yml"
+	GitLabJobs    = ".gitlab/node-images.yml"
+	GitLabInclude = "include:\n  - local: " + GitLabJobs + "\n"
+)
+
+// containers is where each release's container image is.
+const containers = "ghcr.io/nodekiln/nodekiln"
 
 // Site is what differs between repositories.
 type Site struct {
+	System System
 	// Catalog is its path from the top of the repository.
 	Catalog string
 	// Version is the release of nodekiln to install. With none, the repository is nodekiln's own.
 	Version string
-	// Keyless signs with the workflow's identity, in place of a key from the secrets.
+	// Keyless signs with a GitHub workflow's identity, in place of a key from the secrets.
 	Keyless bool
 }
 
 // File is one workflow.
 type File struct {
-	Name string
+	Path string // from the top of the repository
 	Text []byte
+}
+
+// templates has the name of each system's templates, and their files' paths.
+var templates = map[System][][2]string{
+	GitHub: {
+		{"node-images.yml", ".github/workflows/node-images.yml"},
+		{"node-images-update.yml", ".github/workflows/node-images-update.yml"},
+	},
+	GitLab: {{"gitlab.yml", GitLabJobs}},
 }
 
 // Render returns the workflows.
 func Render(site Site) ([]File, error) {
-	// GitHub would evaluate an expression even between quotes.
-	if strings.Contains(site.Catalog, "${{") || strings.ContainsFunc(site.Catalog,
-		func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }) {
+	// Each system would evaluate its expressions even between quotes.
+	odd := func(r rune) bool { return !unicode.IsPrint(r) || r == unicode.ReplacementChar }
+	if strings.Contains(site.Catalog, "${{") || strings.Contains(site.Catalog, "$[[") ||
+		strings.ContainsFunc(site.Catalog, odd) {
 		return nil, fmt.Errorf("a workflow cannot name the catalog %q; rename it", site.Catalog)
 	}
+	catalog := filepath.ToSlash(site.Catalog)
 	values := struct {
-		Catalog, Package string
-		Keyless          bool
-	}{strconv.Quote(filepath.ToSlash(site.Catalog)), "./cmd/nodekiln", site.Keyless}
+		Catalog, ShellCatalog, Package, Container string
+		Keyless                                   bool
+	}{strconv.Quote(catalog), host.Quote(catalog), "./cmd/nodekiln", containers + ":" + site.Version, site.Keyless}
 	if site.Version != "" {
 		values.Package = "github.com/nodekiln/nodekiln/cmd/nodekiln@" + site.Version
 	}
@@ -53,20 +84,21 @@ func Render(site Site) ([]File, error) {
 		return nil, err
 	}
 	var files []File
-	for _, name := range []string{"node-images.yml", "node-images-update.yml"} {
+	for _, t := range templates[site.System] {
 		var text bytes.Buffer
-		if err := all.ExecuteTemplate(&text, name, values); err != nil {
+		if err := all.ExecuteTemplate(&text, t[0], values); err != nil {
 			return nil, err
 		}
-		files = append(files, File{name, text.Bytes()})
+		files = append(files, File{t[1], text.Bytes()})
 	}
 	return files, nil
 }
 
-// Installable returns the version by which `go install` finds this very program, if there is one.
-// A build of a changed checkout has none.
-func Installable(version string) (string, bool) {
-	if regexp.MustCompile(`^v\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?$`).MatchString(version) {
+// Installable returns the version by which the system's jobs find this very program, if there is one. A build
+// of a changed checkout has none. `go install` finds any commit, but only a release has a container image.
+func (s System) Installable(version string) (string, bool) {
+	exact := regexp.MustCompile(`^v\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?$`).MatchString(version)
+	if exact && (s == GitHub || !module.IsPseudoVersion(version)) {
 		return version, true
 	}
 	return "latest", false

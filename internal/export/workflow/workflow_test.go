@@ -27,13 +27,13 @@ func render(t *testing.T, site Site) []File {
 }
 
 func TestOurOwnWorkflowsAreCurrent(t *testing.T) {
-	for _, file := range render(t, Site{Catalog: "versions.yaml", Keyless: true}) {
-		path := filepath.Join("../../..", Folder, file.Name)
+	for _, file := range render(t, Site{System: GitHub, Catalog: "versions.yaml", Keyless: true}) {
+		path := filepath.Join("../../..", file.Path)
 		if *update {
 			expect.OK(t, artifact.WriteFile(path, file.Text))
 		}
 		if text, _ := os.ReadFile(path); string(text) != string(file.Text) {
-			t.Errorf("%s differs from manifests/ci; edit that, and run `go test ./internal/export/workflow -update`", file.Name)
+			t.Errorf("%s differs from manifests/ci; edit that, and run `go test ./internal/export/workflow -update`", file.Path)
 		}
 	}
 }
@@ -41,7 +41,7 @@ func TestOurOwnWorkflowsAreCurrent(t *testing.T) {
 const oddCatalog = `my images/$(it's) #1: "größte".yaml`
 
 func usersSites() []Site {
-	return []Site{{Catalog: "versions.yaml", Version: "v1.2.3", Keyless: true}, {Catalog: oddCatalog, Version: "latest"}}
+	return []Site{{System: GitHub, Catalog: "versions.yaml", Version: "v1.2.3", Keyless: true}, {System: GitHub, Catalog: oddCatalog, Version: "latest"}}
 }
 
 func TestActionlintPasses(t *testing.T) {
@@ -51,7 +51,7 @@ func TestActionlintPasses(t *testing.T) {
 			cmd := exec.CommandContext(t.Context(), "actionlint", "-")
 			cmd.Stdin = strings.NewReader(string(file.Text))
 			if text, err := cmd.CombinedOutput(); err != nil {
-				t.Errorf("%s for %+v: %v\n%s", file.Name, site, err, text)
+				t.Errorf("%s for %+v: %v\n%s", file.Path, site, err, text)
 			}
 		}
 	}
@@ -92,7 +92,7 @@ func TestBuildJobsAreKeptApart(t *testing.T) {
 	for _, site := range usersSites() {
 		for _, file := range render(t, site) {
 			w := actions.Parse(t, file.Text)
-			expect.Equal(t, file.Name, breaches(w), nil)
+			expect.Equal(t, file.Path, breaches(w), nil)
 			expect.Equal(t, "the catalog", w.Env["CATALOG"], site.Catalog)
 		}
 	}
@@ -184,7 +184,7 @@ func TestRunnersInACloud(t *testing.T) {
 }
 
 func TestCatalogThatGitHubWouldMisread(t *testing.T) {
-	for _, path := range []string{"${{ github.token }}.yaml", "a\nb.yaml", "\xff.yaml"} {
+	for _, path := range []string{"${{ github.token }}.yaml", "$[[ inputs.a ]].yaml", "a\nb.yaml", "\xff.yaml"} {
 		_, err := Render(Site{Catalog: path})
 		expect.Error(t, err, "rename it")
 	}
@@ -193,7 +193,9 @@ func TestCatalogThatGitHubWouldMisread(t *testing.T) {
 func TestInstallable(t *testing.T) {
 	const commit = "v0.0.0-20260301080000-0123456789ab"
 	for version, want := range map[string]string{"v1.2.3": "v1.2.3", commit: commit, commit + "+dirty": "latest", "devel": "latest"} {
-		got, pinned := Installable(version)
+		got, pinned := GitHub.Installable(version)
 		expect.Equal(t, version, fmt.Sprint(got, pinned), fmt.Sprint(want, want == version))
+		_, pinned = GitLab.Installable(version)
+		expect.Equal(t, "whether "+version+" has a container image", pinned, version == "v1.2.3")
 	}
 }
