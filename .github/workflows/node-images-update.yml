@@ -17,6 +17,10 @@ concurrency:
 
 env:
   CATALOG: "versions.yaml"
+  NODEKILN_MIRROR: ${{ vars.NODEKILN_MIRROR }}
+  NODEKILN_OS_ARCHIVE: ${{ vars.NODEKILN_OS_ARCHIVE }}
+  NODEKILN_OS_SNAPSHOT: ${{ vars.NODEKILN_OS_SNAPSHOT }}
+  NODEKILN_CA_FILE: ${{ vars.NODEKILN_CA_FILE }}
 
 defaults:
   run:
@@ -25,7 +29,7 @@ defaults:
 jobs:
   update:
     if: github.ref_name == github.event.repository.default_branch
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 45
     permissions:
       contents: write
@@ -46,7 +50,7 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends debian-archive-keyring e2fsprogs fdisk qemu-utils ubuntu-keyring
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
       - name: Open or update the pull request
         env:
           # What is done with github.token starts no workflow by itself.

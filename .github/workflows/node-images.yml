@@ -4,6 +4,8 @@
 # https://github.com/nodekiln/nodekiln/blob/main/docs/guides/ci.md
 #
 # This file's path is part of the identity that signs. Renaming it is like changing a key.
+#
+# A step or setting marked &name is used again wherever *name stands.
 name: node-images
 
 on:
@@ -39,6 +41,10 @@ concurrency:
 
 env:
   CATALOG: "versions.yaml"
+  NODEKILN_MIRROR: ${{ vars.NODEKILN_MIRROR }}
+  NODEKILN_OS_ARCHIVE: ${{ vars.NODEKILN_OS_ARCHIVE }}
+  NODEKILN_OS_SNAPSHOT: ${{ vars.NODEKILN_OS_SNAPSHOT }}
+  NODEKILN_CA_FILE: ${{ vars.NODEKILN_CA_FILE }}
   CHANNEL: ${{ vars.NODEKILN_CHANNEL }}
   CLOUDS: ${{ vars.NODEKILN_CLOUDS }}
   AWS_ENDPOINT_URL: ${{ vars.AWS_ENDPOINT_URL }}
@@ -52,12 +58,13 @@ jobs:
   # Later jobs take the program by its artifact's ID, which no other upload can have.
   tool:
     if: github.ref_name == github.event.repository.default_branch && (vars.NODEKILN_CHANNEL || vars.NODEKILN_CLOUDS)
-    runs-on: ubuntu-24.04
+    runs-on: &runner ${{ vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 20
     outputs:
       id: ${{ steps.upload.outputs.artifact-id }}
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+      - &checkout
+        uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
       - uses: actions/setup-go@b7ad1dad31e06c5925ef5d2fc7ad053ef454303e # v7.0.0
@@ -78,10 +85,10 @@ jobs:
   plan:
     needs: tool
     if: ${{ !inputs.revoke }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 15
     environment: node-images
-    env:
+    env: &stores
       AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
       AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
       CLOUDS_YAML: ${{ secrets.CLOUDS_YAML }}
@@ -89,17 +96,15 @@ jobs:
       matrix: ${{ steps.plan.outputs.matrix }}
       in_cloud: ${{ steps.plan.outputs.in_cloud }}
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      - *checkout
+      - &program
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           artifact-ids: ${{ needs.tool.outputs.id }}
           path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - &path
+        name: Put nodekiln on the path
+        run: chmod +x "$RUNNER_TEMP/bin/nodekiln" && echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
       - id: plan
         name: Find the missing images
         env:
@@ -121,37 +126,33 @@ jobs:
             flags=${runner^^}_FLAGS
             [[ ${!flags} ]] || lacks "NODEKILN_$flags to its flags (see nodekiln smoke --help)"
           done
+      - &forget
+        name: Remove the secrets' files
+        if: always()
+        run: rm -f clouds.yaml cosign.key management.kubeconfig
 
   # This job runs the catalog's hooks. Give it no secret, environment or id-token.
   build:
     name: build ${{ matrix.name }}
     needs: [tool, plan]
     if: needs.plan.outputs.matrix != '{"include":[]}'
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
-    strategy:
+    strategy: &each-image
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     env:
       IMAGE: ${{ matrix.name }}
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - *checkout
+      - *program
+      - *path
       - name: Prepare the runner
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends \
             debian-archive-keyring dosfstools e2fsprogs fdisk mmdebstrap mtools qemu-utils ubuntu-keyring uidmap zstd
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
           grep -q "^$USER:" /etc/subuid || sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 "$USER"
       # Restoring a cache can write any file, so no other job restores one.
       - uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
@@ -167,12 +168,16 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Keep the logs
+      - &logs
+        name: Keep the logs
         if: failure() || cancelled()
         uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
-          name: logs-build-${{ matrix.name }}-${{ github.run_attempt }}
-          path: out/*/logs
+          name: logs-${{ github.job }}-${{ matrix.name }}-${{ github.run_attempt }}
+          path: |
+            out/*/logs
+            out/*/smoke.*
+            out/*/scan.json
           retention-days: 30
 
   # A job can upload an artifact of any name. So the names of test results get
@@ -180,7 +185,7 @@ jobs:
   fence:
     needs: [plan, build]
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.build.result != 'skipped' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 5
     permissions: {}
     outputs:
@@ -197,11 +202,9 @@ jobs:
     name: smoke ${{ matrix.name }}
     needs: [tool, plan, fence]
     if: ${{ !cancelled() && needs.fence.result == 'success' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 150
-    strategy:
-      fail-fast: false
-      matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
+    strategy: *each-image
     env:
       IMAGE: ${{ matrix.name }}
       OLDER: ${{ matrix.older }}
@@ -209,17 +212,9 @@ jobs:
       IDENTITY: ${{ github.server_url }}/${{ github.workflow_ref }}
       ISSUER: ${{ vars.NODEKILN_OIDC_ISSUER || 'https://token.actions.githubusercontent.com' }}
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - *checkout
+      - *program
+      - *path
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: built-${{ matrix.name }}
@@ -231,12 +226,14 @@ jobs:
           path: ${{ runner.temp }}/built
       - name: Take the disk, and check its record against the catalog
         run: nodekiln receive --catalog "$CATALOG" "$RUNNER_TEMP/built" "$IMAGE" ${OLDER:+"$OLDER"}
-      - id: asks
+      - &asks
+        id: asks
         name: See whether the catalog asks for a scan
         run: |
           scan=$(nodekiln plan --catalog "$CATALOG" ${IMAGE:+"$IMAGE"} --json | jq 'any(.images[]; .scan)')
           echo "scan=$scan" >>"$GITHUB_OUTPUT"
-      - name: Install grype
+      - &grype
+        name: Install grype
         if: steps.asks.outputs.scan == 'true'
         env:
           # A release's files can be replaced, so its digest stands here. Change the two together.
@@ -274,26 +271,18 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Write the summary
+      - &summary
+        name: Write the summary
         if: ${{ !cancelled() }}
         run: nodekiln summary --catalog "$CATALOG" "$IMAGE" >>"$GITHUB_STEP_SUMMARY"
-      - name: Keep the logs
-        if: failure() || cancelled()
-        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: logs-smoke-${{ matrix.name }}-${{ github.run_attempt }}
-          path: |
-            out/*/logs
-            out/*/smoke.*
-            out/*/scan.json
-          retention-days: 30
+      - *logs
 
   # This job is for a catalog whose smoke_runners has nova or capo. It reaches a cloud, but cannot sign.
   cloud:
     name: ${{ matrix.in_cloud }} ${{ matrix.name }}
     needs: [tool, plan, fence, smoke]
     if: ${{ !cancelled() && needs.fence.result == 'success' && needs.plan.outputs.in_cloud != '{"include":[]}' }}
-    runs-on: ${{ vars.NODEKILN_SMOKE_RUNS_ON || 'ubuntu-24.04' }}
+    runs-on: ${{ vars.NODEKILN_SMOKE_RUNS_ON || vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 150
     strategy:
       fail-fast: false
@@ -303,17 +292,9 @@ jobs:
     env:
       IMAGE: ${{ matrix.name }}
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
+      - *checkout
+      - *program
+      - *path
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: received-${{ needs.fence.outputs.label }}-${{ matrix.name }}
@@ -348,51 +329,26 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Write the summary
-        if: ${{ !cancelled() }}
-        run: nodekiln summary --catalog "$CATALOG" "$IMAGE" >>"$GITHUB_STEP_SUMMARY"
-      - name: Keep the logs
-        if: failure() || cancelled()
-        uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
-        with:
-          name: logs-cloud-${{ matrix.name }}-${{ github.run_attempt }}
-          path: |
-            out/*/logs
-            out/*/smoke.*
-          retention-days: 30
+      - *summary
+      - *logs
+      - *forget
 
   # It takes what has passed, whatever else has failed, and opens no artifact of a build job.
   promote:
     needs: [tool, fence, smoke, cloud]
     if: ${{ !cancelled() && needs.tool.result == 'success' && !inputs.revoke }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 180
-    permissions:
-      contents: read
-      id-token: write
+    permissions: &signs {contents: read, id-token: write}
     environment: node-images
-    env:
-      AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-      AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-      CLOUDS_YAML: ${{ secrets.CLOUDS_YAML }}
-      VISIBILITY: ${{ vars.NODEKILN_VISIBILITY }}
-      ROLLBACK: ${{ inputs.rollback || 'false' }}
+    env: *stores
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
-      - name: Write the secrets that are read from files
-        run: |
-          umask 077
-          printenv CLOUDS_YAML >clouds.yaml
+      - *checkout
+      - *program
+      - *path
+      - &files
+        name: Write the secrets that are read from files
+        run: (umask 077 && printenv CLOUDS_YAML >clouds.yaml)
       - if: needs.fence.result == 'success'
         uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
@@ -401,6 +357,9 @@ jobs:
           path: out
       - name: Sign, upload and promote
         if: hashFiles('out/*/smoke.json')
+        env:
+          VISIBILITY: ${{ vars.NODEKILN_VISIBILITY }}
+          ROLLBACK: ${{ inputs.rollback || 'false' }}
         run: |
           read -ra clouds <<<"${CLOUDS//[[:space:]]/ }"
           places=(${CHANNEL:+"--channel=$CHANNEL"} "${clouds[@]/#/--cloud=}")
@@ -420,40 +379,26 @@ jobs:
           read -ra clouds <<<"${CLOUDS//[[:space:]]/ }"
           places=(${CHANNEL:+"--channel=$CHANNEL"} "${clouds[@]/#/--cloud=}")
           nodekiln summary --catalog "$CATALOG" "${places[@]}" >>"$GITHUB_STEP_SUMMARY"
+      - *forget
 
   # It does nothing for a catalog with no retention. A name that it retires is not built again.
   prune:
     needs: [tool, promote]
     if: ${{ !cancelled() && needs.promote.result == 'success' && github.event_name != 'push' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
-    permissions:
-      contents: read
-      id-token: write
+    permissions: *signs
     environment: node-images
-    env:
-      AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-      AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-      CLOUDS_YAML: ${{ secrets.CLOUDS_YAML }}
-      PRUNE_KUBECONFIG: ${{ secrets.PRUNE_KUBECONFIG }}
-      FLAGS: ${{ vars.NODEKILN_PRUNE_FLAGS }}
+    env: *stores
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
-      - name: Write the secrets that are read from files
-        run: |
-          umask 077
-          printenv CLOUDS_YAML >clouds.yaml
+      - *checkout
+      - *program
+      - *path
+      - *files
       - name: Prune by the catalog's retention
+        env:
+          PRUNE_KUBECONFIG: ${{ secrets.PRUNE_KUBECONFIG }}
+          FLAGS: ${{ vars.NODEKILN_PRUNE_FLAGS }}
         # Only the management cluster knows a template with no machines. Without it, nothing is confirmed for a cloud.
         run: |
           read -ra clouds <<<"${CLOUDS//[[:space:]]/ }"
@@ -466,57 +411,25 @@ jobs:
             flags+=(--yes --kubeconfig management.kubeconfig)
           fi
           nodekiln prune --catalog "$CATALOG" --if-asked "${places[@]}" "${flags[@]}" ${CHANNEL:+--keyless}
+      - *forget
 
   # It judges what is listed after this run, whatever else has failed, and fails while the site could mend a finding.
   # Only a channel keeps the SBOMs.
   scan:
     needs: [tool, promote, prune]
     if: ${{ !cancelled() && needs.promote.result != 'skipped' && github.event_name != 'push' && vars.NODEKILN_CHANNEL }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
-    permissions:
-      contents: read
-      id-token: write
+    permissions: *signs
     environment: node-images
-    env:
-      AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-      AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-      CLOUDS_YAML: ${{ secrets.CLOUDS_YAML }}
+    env: *stores
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
-      - id: asks
-        name: See whether the catalog asks for a scan
-        run: |
-          scan=$(nodekiln plan --catalog "$CATALOG" ${IMAGE:+"$IMAGE"} --json | jq 'any(.images[]; .scan)')
-          echo "scan=$scan" >>"$GITHUB_OUTPUT"
-      - name: Install grype
-        if: steps.asks.outputs.scan == 'true'
-        env:
-          # A release's files can be replaced, so its digest stands here. Change the two together.
-          VERSION: 0.110.0
-          SHA256: aaa98d27d2d7efd9317c6a1ad6d9b15f3e65bab320e7d03bde41e251387bb71c
-        # The keyrings are for asking the OS's archives whether they have a fix.
-        run: |
-          cd "$RUNNER_TEMP"
-          curl -fsSL --retry 3 --max-time 300 -o grype.tar.gz "https://github.com/anchore/grype/releases/download/v$VERSION/grype_${VERSION}_linux_amd64.tar.gz"
-          sha256sum --check <<<"$SHA256  grype.tar.gz"
-          tar -xzf grype.tar.gz -C bin grype
-          sudo apt-get update
-          sudo apt-get install --yes --no-install-recommends debian-archive-keyring ubuntu-keyring
-      - name: Write the secrets that are read from files
-        run: |
-          umask 077
-          printenv CLOUDS_YAML >clouds.yaml
+      - *checkout
+      - *program
+      - *path
+      - *asks
+      - *grype
+      - *files
       - name: Scan what is published
         if: steps.asks.outputs.scan == 'true'
         env:
@@ -526,42 +439,29 @@ jobs:
           read -ra clouds <<<"${CLOUDS//[[:space:]]/ }"
           places=(${CHANNEL:+"--channel=$CHANNEL"} "${clouds[@]/#/--cloud=}")
           nodekiln scan --catalog "$CATALOG" "${places[@]}" --record --keyless 2>&1 | sed 's/\r//g; s/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+      - *forget
 
   revoke:
     needs: tool
     if: inputs.revoke
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 30
-    permissions:
-      contents: read
-      id-token: write
+    permissions: *signs
     environment: node-images
-    env:
-      AWS_ACCESS_KEY_ID: ${{ secrets.AWS_ACCESS_KEY_ID }}
-      AWS_SECRET_ACCESS_KEY: ${{ secrets.AWS_SECRET_ACCESS_KEY }}
-      CLOUDS_YAML: ${{ secrets.CLOUDS_YAML }}
-      IMAGE: ${{ inputs.revoke }}
-      REASON: ${{ inputs.reason }}
-      UNDO: ${{ inputs.undo }}
-      FORCE: ${{ inputs.force || 'false' }}
+    env: *stores
     steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          artifact-ids: ${{ needs.tool.outputs.id }}
-          path: ${{ runner.temp }}/bin
-      - name: Put nodekiln on the path
-        run: |
-          chmod +x "$RUNNER_TEMP/bin/nodekiln"
-          echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
-      - name: Write the secrets that are read from files
-        run: |
-          umask 077
-          printenv CLOUDS_YAML >clouds.yaml
+      - *checkout
+      - *program
+      - *path
+      - *files
       - name: Revoke
+        env:
+          IMAGE: ${{ inputs.revoke }}
+          REASON: ${{ inputs.reason }}
+          UNDO: ${{ inputs.undo }}
+          FORCE: ${{ inputs.force || 'false' }}
         run: |
           read -ra clouds <<<"${CLOUDS//[[:space:]]/ }"
           places=(${CHANNEL:+"--channel=$CHANNEL"} "${clouds[@]/#/--cloud=}")
           nodekiln revoke "${places[@]}" --reason="$REASON" --undo="$UNDO" --force="$FORCE" ${CHANNEL:+--keyless} -- "$IMAGE"
+      - *forget

@@ -17,6 +17,7 @@ concurrency:
 
 env:
   CATALOG: <% .Catalog %>
+  <% template "network" %>
 
 defaults:
   run:
@@ -25,19 +26,19 @@ defaults:
 jobs:
   update:
     if: github.ref_name == github.event.repository.default_branch
-    runs-on: ubuntu-24.04
+    runs-on: ${{ vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 45
     permissions:
       contents: write
       pull-requests: write
     steps:
-      <% template "checkout" %>
+      - <% template "checkout" %>
       <% template "install" . %>
       - name: Prepare the runner
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends debian-archive-keyring e2fsprogs fdisk qemu-utils ubuntu-keyring
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
       - name: Open or update the pull request
         env:
           # What is done with github.token starts no workflow by itself.

@@ -6,6 +6,8 @@
 #
 # This file's path is part of the identity that signs. Renaming it is like changing a key.
 <%- end %>
+#
+# A step or setting marked &name is used again wherever *name stands.
 name: node-images
 
 on:
@@ -41,6 +43,7 @@ concurrency:
 
 env:
   CATALOG: <% .Catalog %>
+  <% template "network" %>
   CHANNEL: ${{ vars.NODEKILN_CHANNEL }}
   CLOUDS: ${{ vars.NODEKILN_CLOUDS }}
   AWS_ENDPOINT_URL: ${{ vars.AWS_ENDPOINT_URL }}
@@ -54,12 +57,13 @@ jobs:
   # Later jobs take the program by its artifact's ID, which no other upload can have.
   tool:
     if: github.ref_name == github.event.repository.default_branch && (vars.NODEKILN_CHANNEL || vars.NODEKILN_CLOUDS)
-    runs-on: ubuntu-24.04
+    runs-on: &runner ${{ vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 20
     outputs:
       id: ${{ steps.upload.outputs.artifact-id }}
     steps:
-      <% template "checkout" %>
+      - &checkout
+        <% template "checkout" %>
       <% template "install" . %>
       - id: upload
         uses: <% template "upload" %>
@@ -71,14 +75,24 @@ jobs:
   plan:
     needs: tool
     if: ${{ !inputs.revoke }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 15
-    <% template "credentials" %>
+    environment: node-images
+    env:<% if .Keyless %> &stores<% end %>
+      <% template "stores" %>
     outputs:
       matrix: ${{ steps.plan.outputs.matrix }}
       in_cloud: ${{ steps.plan.outputs.in_cloud }}
     steps:
-      <% template "start" %>
+      - *checkout
+      - &program
+        uses: <% template "download" %>
+        with:
+          artifact-ids: ${{ needs.tool.outputs.id }}
+          path: ${{ runner.temp }}/bin
+      - &path
+        name: Put nodekiln on the path
+        run: chmod +x "$RUNNER_TEMP/bin/nodekiln" && echo "$RUNNER_TEMP/bin" >>"$GITHUB_PATH"
       - id: plan
         name: Find the missing images
         env:
@@ -97,27 +111,33 @@ jobs:
             flags=${runner^^}_FLAGS
             [[ ${!flags} ]] || lacks "NODEKILN_$flags to its flags (see nodekiln smoke --help)"
           done
+      - &forget
+        name: Remove the secrets' files
+        if: always()
+        run: rm -f clouds.yaml cosign.key management.kubeconfig
 
   # This job runs the catalog's hooks. Give it no secret, environment or id-token.
   build:
     name: build ${{ matrix.name }}
     needs: [tool, plan]
     if: needs.plan.outputs.matrix != '{"include":[]}'
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
-    strategy:
+    strategy: &each-image
       fail-fast: false
       matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
     env:
       IMAGE: ${{ matrix.name }}
     steps:
-      <% template "start" %>
+      - *checkout
+      - *program
+      - *path
       - name: Prepare the runner
         run: |
           sudo apt-get update
           sudo apt-get install --yes --no-install-recommends \
             debian-archive-keyring dosfstools e2fsprogs fdisk mmdebstrap mtools qemu-utils ubuntu-keyring uidmap zstd
-          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo sysctl --ignore kernel.apparmor_restrict_unprivileged_userns=0
           grep -q "^$USER:" /etc/subuid || sudo usermod --add-subuids 1000000-1065535 --add-subgids 1000000-1065535 "$USER"
       # Restoring a cache can write any file, so no other job restores one.
       - uses: actions/cache@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
@@ -133,12 +153,16 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Keep the logs
+      - &logs
+        name: Keep the logs
         if: failure() || cancelled()
         uses: <% template "upload" %>
         with:
-          name: logs-build-${{ matrix.name }}-${{ github.run_attempt }}
-          path: out/*/logs
+          name: logs-${{ github.job }}-${{ matrix.name }}-${{ github.run_attempt }}
+          path: |
+            out/*/logs
+            out/*/smoke.*
+            out/*/scan.json
           retention-days: 30
 
   # A job can upload an artifact of any name. So the names of test results get
@@ -146,7 +170,7 @@ jobs:
   fence:
     needs: [plan, build]
     if: ${{ !cancelled() && needs.plan.result == 'success' && needs.build.result != 'skipped' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 5
     permissions: {}
     outputs:
@@ -163,11 +187,9 @@ jobs:
     name: smoke ${{ matrix.name }}
     needs: [tool, plan, fence]
     if: ${{ !cancelled() && needs.fence.result == 'success' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 150
-    strategy:
-      fail-fast: false
-      matrix: ${{ fromJSON(needs.plan.outputs.matrix) }}
+    strategy: *each-image
     env:
       IMAGE: ${{ matrix.name }}
       OLDER: ${{ matrix.older }}
@@ -177,7 +199,9 @@ jobs:
       ISSUER: ${{ vars.NODEKILN_OIDC_ISSUER || 'https://token.actions.githubusercontent.com' }}
 <%- end %>
     steps:
-      <% template "start" %>
+      - *checkout
+      - *program
+      - *path
       - uses: <% template "download" %>
         with:
           name: built-${{ matrix.name }}
@@ -189,7 +213,27 @@ jobs:
           path: ${{ runner.temp }}/built
       - name: Take the disk, and check its record against the catalog
         run: nodekiln receive --catalog "$CATALOG" "$RUNNER_TEMP/built" "$IMAGE" ${OLDER:+"$OLDER"}
-      <% template "grype" %>
+      - &asks
+        id: asks
+        name: See whether the catalog asks for a scan
+        run: |
+          scan=$(nodekiln plan --catalog "$CATALOG" ${IMAGE:+"$IMAGE"} --json | jq 'any(.images[]; .scan)')
+          echo "scan=$scan" >>"$GITHUB_OUTPUT"
+      - &grype
+        name: Install grype
+        if: steps.asks.outputs.scan == 'true'
+        env:
+          # A release's files can be replaced, so its digest stands here. Change the two together.
+          VERSION: 0.110.0
+          SHA256: aaa98d27d2d7efd9317c6a1ad6d9b15f3e65bab320e7d03bde41e251387bb71c
+        # The keyrings are for asking the OS's archives whether they have a fix.
+        run: |
+          cd "$RUNNER_TEMP"
+          curl -fsSL --retry 3 --max-time 300 -o grype.tar.gz "https://github.com/anchore/grype/releases/download/v$VERSION/grype_${VERSION}_linux_amd64.tar.gz"
+          sha256sum --check <<<"$SHA256  grype.tar.gz"
+          tar -xzf grype.tar.gz -C bin grype
+          sudo apt-get update
+          sudo apt-get install --yes --no-install-recommends debian-archive-keyring ubuntu-keyring
       - name: Scan it
         if: steps.asks.outputs.scan == 'true'
         env:
@@ -214,26 +258,18 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Write the summary
+      - &summary
+        name: Write the summary
         if: ${{ !cancelled() }}
         run: nodekiln summary --catalog "$CATALOG" "$IMAGE" >>"$GITHUB_STEP_SUMMARY"
-      - name: Keep the logs
-        if: failure() || cancelled()
-        uses: <% template "upload" %>
-        with:
-          name: logs-smoke-${{ matrix.name }}-${{ github.run_attempt }}
-          path: |
-            out/*/logs
-            out/*/smoke.*
-            out/*/scan.json
-          retention-days: 30
+      - *logs
 
   # This job is for a catalog whose smoke_runners has nova or capo. It reaches a cloud, but cannot sign.
   cloud:
     name: ${{ matrix.in_cloud }} ${{ matrix.name }}
     needs: [tool, plan, fence, smoke]
     if: ${{ !cancelled() && needs.fence.result == 'success' && needs.plan.outputs.in_cloud != '{"include":[]}' }}
-    runs-on: ${{ vars.NODEKILN_SMOKE_RUNS_ON || 'ubuntu-24.04' }}
+    runs-on: ${{ vars.NODEKILN_SMOKE_RUNS_ON || vars.NODEKILN_RUNS_ON || 'ubuntu-24.04' }}
     timeout-minutes: 150
     strategy:
       fail-fast: false
@@ -243,7 +279,9 @@ jobs:
     env:
       IMAGE: ${{ matrix.name }}
     steps:
-      <% template "start" %>
+      - *checkout
+      - *program
+      - *path
       - uses: <% template "download" %>
         with:
           name: received-${{ needs.fence.outputs.label }}-${{ matrix.name }}
@@ -276,31 +314,35 @@ jobs:
           compression-level: 0
           overwrite: true
           retention-days: 3
-      - name: Write the summary
-        if: ${{ !cancelled() }}
-        run: nodekiln summary --catalog "$CATALOG" "$IMAGE" >>"$GITHUB_STEP_SUMMARY"
-      - name: Keep the logs
-        if: failure() || cancelled()
-        uses: <% template "upload" %>
-        with:
-          name: logs-cloud-${{ matrix.name }}-${{ github.run_attempt }}
-          path: |
-            out/*/logs
-            out/*/smoke.*
-          retention-days: 30
+      - *summary
+      - *logs
+      - *forget
 
   # It takes what has passed, whatever else has failed, and opens no artifact of a build job.
   promote:
     needs: [tool, fence, smoke, cloud]
     if: ${{ !cancelled() && needs.tool.result == 'success' && !inputs.revoke }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 180
-    <% template "signer" . %>
-      VISIBILITY: ${{ vars.NODEKILN_VISIBILITY }}
-      ROLLBACK: ${{ inputs.rollback || 'false' }}
+<%- if .Keyless %>
+    permissions: &signs {contents: read, id-token: write}
+<%- end %>
+    environment: node-images
+<%- if .Keyless %>
+    env: *stores
+<%- else %>
+    env: &secrets
+      <% template "stores" %>
+      COSIGN_KEY: ${{ secrets.COSIGN_KEY }}
+      COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+<%- end %>
     steps:
-      <% template "start" %>
-      <% template "files" . %>
+      - *checkout
+      - *program
+      - *path
+      - &files
+        name: Write the secrets that are read from files
+        run: (umask 077 && printenv CLOUDS_YAML >clouds.yaml<% if not .Keyless %> && printenv COSIGN_KEY >cosign.key<% end %>)
       - if: needs.fence.result == 'success'
         uses: <% template "download" %>
         with:
@@ -309,6 +351,9 @@ jobs:
           path: out
       - name: Sign, upload and promote
         if: hashFiles('out/*/smoke.json')
+        env:
+          VISIBILITY: ${{ vars.NODEKILN_VISIBILITY }}
+          ROLLBACK: ${{ inputs.rollback || 'false' }}
         run: |
           <% template "places" %>
           folders=(out/*)
@@ -326,20 +371,24 @@ jobs:
         run: |
           <% template "places" %>
           nodekiln summary --catalog "$CATALOG" "${places[@]}" >>"$GITHUB_STEP_SUMMARY"
+      - *forget
 
   # It does nothing for a catalog with no retention. A name that it retires is not built again.
   prune:
     needs: [tool, promote]
     if: ${{ !cancelled() && needs.promote.result == 'success' && github.event_name != 'push' }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
     <% template "signer" . %>
-      PRUNE_KUBECONFIG: ${{ secrets.PRUNE_KUBECONFIG }}
-      FLAGS: ${{ vars.NODEKILN_PRUNE_FLAGS }}
     steps:
-      <% template "start" %>
-      <% template "files" . %>
+      - *checkout
+      - *program
+      - *path
+      - *files
       - name: Prune by the catalog's retention
+        env:
+          PRUNE_KUBECONFIG: ${{ secrets.PRUNE_KUBECONFIG }}
+          FLAGS: ${{ vars.NODEKILN_PRUNE_FLAGS }}
         # Only the management cluster knows a template with no machines. Without it, nothing is confirmed for a cloud.
         run: |
           <% template "places" %>
@@ -351,19 +400,23 @@ jobs:
             flags+=(--yes --kubeconfig management.kubeconfig)
           fi
           nodekiln prune --catalog "$CATALOG" --if-asked "${places[@]}" "${flags[@]}"<% if .Keyless %> ${CHANNEL:+--keyless}<% end %>
+      - *forget
 
   # It judges what is listed after this run, whatever else has failed, and fails while the site could mend a finding.
   # Only a channel keeps the SBOMs.
   scan:
     needs: [tool, promote, prune]
     if: ${{ !cancelled() && needs.promote.result != 'skipped' && github.event_name != 'push' && vars.NODEKILN_CHANNEL }}
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 60
     <% template "signer" . %>
     steps:
-      <% template "start" %>
-      <% template "grype" %>
-      <% template "files" . %>
+      - *checkout
+      - *program
+      - *path
+      - *asks
+      - *grype
+      - *files
       - name: Scan what is published
         if: steps.asks.outputs.scan == 'true'
         env:
@@ -372,21 +425,26 @@ jobs:
         run: |
           <% template "places" %>
           nodekiln scan --catalog "$CATALOG" "${places[@]}" --record<% template "signing" . %> 2>&1 | sed 's/\r//g; s/^/    /' | tee -a "$GITHUB_STEP_SUMMARY"
+      - *forget
 
   revoke:
     needs: tool
     if: inputs.revoke
-    runs-on: ubuntu-24.04
+    runs-on: *runner
     timeout-minutes: 30
     <% template "signer" . %>
-      IMAGE: ${{ inputs.revoke }}
-      REASON: ${{ inputs.reason }}
-      UNDO: ${{ inputs.undo }}
-      FORCE: ${{ inputs.force || 'false' }}
     steps:
-      <% template "start" %>
-      <% template "files" . %>
+      - *checkout
+      - *program
+      - *path
+      - *files
       - name: Revoke
+        env:
+          IMAGE: ${{ inputs.revoke }}
+          REASON: ${{ inputs.reason }}
+          UNDO: ${{ inputs.undo }}
+          FORCE: ${{ inputs.force || 'false' }}
         run: |
           <% template "places" %>
           nodekiln revoke "${places[@]}" --reason="$REASON" --undo="$UNDO" --force="$FORCE"<% if .Keyless %> ${CHANNEL:+--keyless}<% end %> -- "$IMAGE"
+      - *forget

@@ -81,6 +81,8 @@ func (s *scope) value(node ast.Expr) string {
 		switch fmt.Sprint(n.Fun) {
 		case "cancelled":
 			return "false"
+		case "always":
+			return "true"
 		case "failure":
 			return fmt.Sprint(s.failed)
 		case "fromJSON":

@@ -101,6 +101,7 @@ func (r *Run) job(id string) {
 	result := "success"
 	for _, entry := range matrix.Include {
 		m := &machine{scope: scope{TB: r.t, values: maps.Clone(s.values), succeeded: true}, run: r, job: job, name: id}
+		m.values["github.job"] = id
 		if put(m.values, "matrix.", entry); job.Name != "" {
 			m.name = m.expand(job.Name)
 		}

@@ -140,11 +140,12 @@ func newRehearsal(s *site, cloud *openstack.Cloud, upstream string, further ...s
 		Vars: map[string]string{
 			"NODEKILN_CHANNEL": r.path("channel"), "NODEKILN_CHANNEL_URL": web.URL, "NODEKILN_CLOUDS": "member",
 			"NODEKILN_OIDC_ISSUER": sigstore.Issuer, "NODEKILN_AUTO_MERGE": "true",
+			"NODEKILN_MIRROR": upstream, "NODEKILN_OS_ARCHIVE": r.mirror,
 		},
 		Secrets: map[string]string{"GITHUB_TOKEN": github.Token, "CLOUDS_YAML": string(clouds)},
 		Env: []string{
 			"PATH=" + r.path("bin") + ":" + os.Getenv("PATH"), "BINARY=" + binary(), "GITHUB_API_URL=" + r.github.URL,
-			mirror, "NODEKILN_OS_ARCHIVE=" + r.mirror, "NODEKILN_TRUSTED_ROOT=" + authority.Root,
+			"NODEKILN_TRUSTED_ROOT=" + authority.Root,
 		},
 		IDToken: authority.Env(workflowIdentity),
 		Instead: map[string]string{

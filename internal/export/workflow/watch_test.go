@@ -21,7 +21,9 @@ func runStep(t *testing.T, dir, job, name, functions string, env ...string) (str
 	step := steps[slices.IndexFunc(steps, func(s actions.Step) bool { return strings.HasPrefix(s.Name, name) })]
 	cmd := exec.CommandContext(t.Context(), "bash", "-eo", "pipefail", "-c", functions+"\n"+step.Run)
 	for name, value := range step.Env {
-		cmd.Env = append(cmd.Env, name+"="+value)
+		if !strings.Contains(value, "${{") { // which the site has not set
+			cmd.Env = append(cmd.Env, name+"="+value)
+		}
 	}
 	cmd.Dir = dir
 	cmd.Env = slices.Concat(cmd.Env, env, []string{"PATH=" + os.Getenv("PATH"), "RUNNER_TEMP=" + dir, "CATALOG=c", "GITHUB_STEP_SUMMARY=summary"})

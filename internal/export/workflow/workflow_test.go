@@ -73,6 +73,12 @@ func breaches(w actions.Workflow) (found []string) {
 			report(job.Strategy.FailFast == nil || *job.Strategy.FailFast, "stops the other images")
 		}
 		report(id == "cloud" && regexp.MustCompile(`COSIGN|AWS_SECRET|:write`).MatchString(all), "can sign or publish")
+		report(!strings.Contains(job.RunsOn, "vars.NODEKILN_RUNS_ON"), "ignores the site's runners")
+		report(!strings.Contains(all, "vars.NODEKILN_MIRROR") || !strings.Contains(all, "vars.NODEKILN_CA_FILE"), "ignores the site's mirror")
+		last := job.Steps[len(job.Steps)-1]
+		for _, written := range regexp.MustCompile(`printenv \w+ >([\w.]+)`).FindAllStringSubmatch(all, -1) {
+			report(last.If != "always()" || !strings.Contains(last.Run, " "+written[1]), "leaves a secret on the runner")
+		}
 		report(job.Timeout == 0, "has no deadline")
 		for _, step := range job.Steps {
 			action, commit, _ := strings.Cut(step.Uses, "@")
@@ -102,6 +108,7 @@ func TestBuildJobsAreKeptApart(t *testing.T) {
 		"smoke has credentials":                               {"permissions:\n  contents: read", "permissions:\n  id-token: write"},
 		"smoke hands on the token":                            {"OLDER: ${{ matrix.older }}", "OLDER: ${{ github.token }}"},
 		"cloud can sign or publish":                           {"secrets.CLUSTER_VARIABLES", "secrets.COSIGN_KEY"},
+		"plan leaves a secret on the runner":                  {"rm -f clouds.yaml", "rm -f"},
 		"tool restores a cache":                               {"cache: false", "cache: true"},
 		"revoke has an expression in a script":                {`"$REASON"`, "${{ inputs.reason }}"},
 		"promote takes an artifact that a build job can name": {"pattern: tested-${{ needs.fence.outputs.label }}", "pattern: tested"},
