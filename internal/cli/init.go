@@ -35,7 +35,8 @@ func (a *app) initCommand() *cobra.Command {
 		Use:   "init",
 		Short: "Write a starter catalog, and its schema for editors",
 		Example: "  nodekiln init\n  nodekiln init --catalog images/versions.yaml\n" +
-			"  nodekiln init --from k8s-capi-images/overrides\n  nodekiln init --ci github\n  nodekiln init --ci gitlab",
+			"  nodekiln init --from k8s-capi-images/overrides\n  nodekiln init --ci github\n" +
+			"  nodekiln init --ci gitlab",
 		Args: cobra.NoArgs,
 	}
 	flags := cmd.Flags()

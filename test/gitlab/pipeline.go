@@ -131,7 +131,8 @@ func (p *Project) work(job Job, env map[string]string) Result {
 	log, err := cmd.CombinedOutput()
 	result := Result{Passed: err == nil, Log: string(log)}
 	for _, pattern := range job.Artifacts.Paths {
-		if found, _ := filepath.Glob(filepath.Join(dir, pattern)); result.Passed != (job.Artifacts.When == "on_failure") {
+		found, _ := filepath.Glob(filepath.Join(dir, pattern))
+		if result.Passed != (job.Artifacts.When == "on_failure") {
 			result.Artifacts = append(result.Artifacts, found...)
 		}
 	}

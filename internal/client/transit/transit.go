@@ -109,7 +109,8 @@ func connect(ref string, config Config) (s server, err error) {
 	}
 	s = server{ref: scheme + "://" + name, name: name, retry: config.Retry}
 	address, err := secreturl.Parse(setting("ADDR"))
-	if err != nil || address.Host == "" || address.User != nil || address.Scheme != "https" && address.Scheme != "http" {
+	if err != nil || address.Host == "" || address.User != nil ||
+		address.Scheme != "https" && address.Scheme != "http" {
 		return s, fmt.Errorf("%s: set %sADDR to the server, as in https://vault.example.org:8200", s.ref, own)
 	}
 	token := setting("TOKEN")
