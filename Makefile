@@ -66,7 +66,7 @@ FUZZ ?= 20s
 fuzz: ## Fuzz each parser in turn, for FUZZ=20s
 	scripts/fuzz $(FUZZ)
 
-bench: ## Compare with diskimage-builder, qemu-img, curl and openstack; BENCH=build, sync or channel runs one part
+bench: ## Compare with diskimage-builder, qemu-img, curl and openstack; BENCH=build, sync, channel or smoke runs one part
 ifeq ($(BENCH),sync)
 	scripts/setup bench-sync
 else ifneq ($(BENCH),channel)

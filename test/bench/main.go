@@ -1,5 +1,6 @@
 // Command bench compares nodekiln with Debian's diskimage-builder at building, and with
-// curl and the openstack client at syncing, and measures how a channel grows. It prints Markdown.
+// curl and the openstack client at syncing, and with its first release at the smoke test.
+// It also measures how a channel grows, and prints Markdown.
 //
 // A missed target is a result, not an error: only a command that fails ends the run.
 package main
@@ -20,13 +21,15 @@ import (
 // options says which of the slow cases run.
 type options struct {
 	only                                       string
+	smoke                                      smokeOptions
 	peer, builds, convert, many, large, update bool
 }
 
 func main() {
 	var o options
 	flag.StringVar(&o.only, "only", "",
-		"run only the cases of `part`: build, sync or channel; the other flags are for build")
+		"run only the cases of `part`: build, sync, channel or smoke; the flags -CASE are for build")
+	o.smoke.define()
 	flag.BoolVar(&o.peer, "peer", true, "build with diskimage-builder, through sudo unless you are root")
 	flag.BoolVar(&o.builds, "nodekiln", true, "build with nodekiln; -convert, -many, -large and -update need this")
 	flag.BoolVar(&o.convert, "convert", true, "compress one of nodekiln's disks with qemu-img, and check it")
@@ -34,11 +37,11 @@ func main() {
 	flag.BoolVar(&o.large, "large", true, "build a 64 GiB disk with 2 GiB of random data")
 	flag.BoolVar(&o.update, "update", true, "build 12 images after an OS update")
 	flag.Usage = func() {
-		fmt.Fprintln(os.Stderr, "usage: go run ./test/bench [-only=build|sync|channel] [-CASE=false]...\nIt works in "+
-			"$TMPDIR, and needs about 15 GiB there; for sync alone, 5 GiB.")
+		fmt.Fprintln(os.Stderr, "usage: go run ./test/bench [-only=build|sync|channel|smoke] [-CASE=false]...\n"+
+			"It works in $TMPDIR, and needs about 15 GiB there; for sync alone, 5 GiB.")
 		flag.PrintDefaults()
 	}
-	if flag.Parse(); flag.NArg() > 0 || !slices.Contains([]string{"", "build", "sync", "channel"}, o.only) {
+	if flag.Parse(); flag.NArg() > 0 || !slices.Contains([]string{"", "build", "sync", "channel", "smoke"}, o.only) {
 		flag.Usage()
 		os.Exit(2)
 	}
@@ -60,6 +63,7 @@ func run(o options) error {
 		{"build", func(ctx context.Context) error { return runBuilds(ctx, o) }},
 		{"sync", runSync},
 		{"channel", runChannel},
+		{"smoke", o.smoke.run},
 	} {
 		if o.only != "" && o.only != part.name {
 			continue
