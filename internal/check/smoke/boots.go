@@ -106,7 +106,7 @@ func (c *cluster) checkSecureBoot(ctx context.Context) (string, error) {
 
 func judgeSecureBoot(variable string) (string, error) {
 	if len(variable) != 5 || !strings.HasSuffix(variable, "\x01") {
-		return "", errors.New("the firmware tells the kernel that Secure Boot is off")
+		return "", evident(errors.New("the firmware tells the kernel that Secure Boot is off"))
 	}
 	return "the firmware tells the kernel that Secure Boot is on", nil
 }

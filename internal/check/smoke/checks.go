@@ -118,7 +118,7 @@ func (r *checkRecorder) do(ctx context.Context, c *cluster, s step) artifact.Che
 		return result
 	}
 	if c.hostFault == nil {
-		c.hostFault = c.excuse(ctx, err)
+		c.hostFault = c.excuse(ctx, s.name, err)
 	}
 	if c.hostFault != nil {
 		result.Result = artifact.Skipped
@@ -182,7 +182,9 @@ func (r *checkRecorder) finish(ctx context.Context, c *cluster) error {
 		return context.Cause(ctx)
 	}
 	if c.hostFault != nil {
-		r.results = r.results[:r.proven]
+		if !errors.Is(c.hostFault, runner.ErrStarved) { // which each earlier failure was held against
+			r.results = r.results[:r.proven]
+		}
 		return c.hostFault
 	}
 	r.proven = len(r.results)

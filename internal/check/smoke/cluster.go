@@ -145,26 +145,6 @@ func (c *cluster) start(r role, from runner.Source) (runner.Machine, error) {
 	})
 }
 
-// excuse says why a check's failure may not be the image's, if it may not.
-func (c *cluster) excuse(ctx context.Context, failure error) error {
-	switch {
-	case errors.Is(failure, runner.ErrNoAlgorithm):
-		return fmt.Errorf("the image cannot be tested, for %w; let its sshd_config allow one that nodekiln offers",
-			failure)
-	case errors.Is(failure, runner.ErrImpostor):
-		return failure
-	}
-	for _, m := range c.running() {
-		if remote, ok := m.Machine.(runner.Remote); ok {
-			// It reads the console once more. A machine that has crashed needs no other reason to be silent.
-			if why := remote.Excuse(ctx); why != nil && consoleFault(m.Console().String()) == nil {
-				return why
-			}
-		}
-	}
-	return nil
-}
-
 var errShutDown = errors.New("the test has shut the machine down")
 
 // shutDown takes a machine's logs and ends it.

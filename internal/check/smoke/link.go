@@ -88,7 +88,7 @@ func lacksRoute(routes []route, via netip.Addr) error {
 func (l link) judgeStatic() (string, error) {
 	if l.ipv4.Dynamic {
 		return "", poll.Permanent(
-			fmt.Errorf("the machine asked DHCP for %s, which network_data.json gives as static", l.ipv4.Local))
+			evident(fmt.Errorf("the machine asked DHCP for %s, which network_data.json gives as static", l.ipv4.Local)))
 	}
 	return "the machine has its address and default route from network_data.json",
 		lacksRoute(l.Routes, l.offered.Gateway)
@@ -96,8 +96,8 @@ func (l link) judgeStatic() (string, error) {
 
 func (l link) judgeMTU() (string, error) {
 	if l.card.MTU != l.offered.MTU {
-		return "", poll.Permanent(fmt.Errorf("the network's MTU is %d, but the machine's is %d, "+
-			"so its large packets would be lost", l.offered.MTU, l.card.MTU))
+		return "", poll.Permanent(evident(fmt.Errorf("the network's MTU is %d, but the machine's is %d, "+
+			"so its large packets would be lost", l.offered.MTU, l.card.MTU)))
 	}
 	return fmt.Sprintf("the machine has the network's MTU, %d", l.card.MTU), nil
 }

@@ -121,7 +121,7 @@ func (m *machine) checkCloudInit(ctx context.Context) (string, error) {
 func (m *machine) checkOS(ctx context.Context) (string, error) {
 	found, err := m.Run(ctx, `. /etc/os-release && printf %s "$ID-$VERSION_ID"`)
 	if err == nil && found != m.img.OS {
-		err = fmt.Errorf("the catalog says %s, but /etc/os-release says %s", m.img.OS, found)
+		err = evident(fmt.Errorf("the catalog says %s, but /etc/os-release says %s", m.img.OS, found))
 	}
 	return found, err
 }
@@ -205,7 +205,7 @@ func judgeKernel(taintAndRelease, console string) (string, error) {
 		return "", err
 	}
 	if taint&died != 0 {
-		return "", fmt.Errorf("kernel %s has had an oops (taint %d)", release, taint)
+		return "", evident(fmt.Errorf("kernel %s has had an oops (taint %d)", release, taint))
 	}
 	return release + " ran with no panic, oops or emergency shell", consoleFault(console)
 }
@@ -221,7 +221,7 @@ func (m *machine) checkVersions(ctx context.Context) (string, error) {
 		}
 		version, err := judgeVersion(m.img, program.name, out)
 		if err != nil {
-			return "", err
+			return "", evident(err)
 		}
 		seen = append(seen, program.name+" "+version)
 	}

@@ -20,6 +20,7 @@ import (
 
 	"github.com/nodekiln/nodekiln/internal/base/host"
 	"github.com/nodekiln/nodekiln/internal/base/progress"
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/check/smoke/runner"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 )
@@ -85,6 +86,7 @@ type cluster struct {
 	life       context.Context
 	dir, accel string
 	network    network
+	meter      meter
 	machines   []runner.Machine
 }
 
@@ -103,7 +105,7 @@ func (c *cluster) Add(s runner.MachineSpec) (runner.Machine, error) {
 	}
 	spec := Spec{
 		Disk: s.From.Disk, Format: s.From.Format, DiskSize: s.DiskSize, Hardware: s.Hardware, Accel: c.accel, CPU: cpu,
-		network: &c.network, seat: len(c.machines), Hostname: s.Hostname, UserData: s.UserData,
+		network: &c.network, meter: &c.meter, seat: len(c.machines), Hostname: s.Hostname, UserData: s.UserData,
 		MetadataService: s.MetadataService, Static: s.Static,
 	}
 	if !s.ControlPlane {
@@ -178,11 +180,14 @@ type machine struct {
 	end        context.CancelCauseFunc
 	gone       chan struct{} // closed once QEMU and its files are
 	sshAddress string
+	pid        int
+	meter      *meter
 }
 
 func (m *machine) Context() context.Context        { return m.life }
 func (m *machine) Console() *runner.Console        { return &m.console }
 func (m *machine) Conditions() artifact.Conditions { return m.conditions }
+func (m *machine) Excuse(context.Context) error    { return m.meter.excuse() }
 
 func (m *machine) DialSSH(ctx context.Context) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", m.sshAddress)
@@ -210,6 +215,7 @@ func Start(ctx context.Context, dir string, spec Spec) (runner.Machine, error) {
 	m := &machine{gone: make(chan struct{}), conditions: artifact.Conditions{
 		Accelerator: spec.Accel, CPUModel: spec.CPU, KernelArgs: spec.KernelArgs, Hardware: spec.Settled(),
 	}}
+	m.meter = cmp.Or(spec.meter, new(meter))
 	m.life, m.end = context.WithCancelCause(ctx)
 	control, err := m.launch(dir, spec)
 	if err != nil {
@@ -270,6 +276,7 @@ func (m *machine) launch(dir string, spec Spec) (monitor, error) {
 	if err := cmd.Start(); err != nil {
 		return monitor{}, err
 	}
+	m.pid = cmd.Process.Pid
 	go func() {
 		// After such an error QEMU stays, with the guest paused.
 		if line, err := stderr.Wait(m.life, kvmFailure); err == nil {
@@ -304,6 +311,11 @@ func (m *machine) attach(control monitor) (err error) {
 	defer deadline.Stop()
 	if m.conditions.QEMU, err = control.greet(); err == nil {
 		m.sshAddress, err = control.sshAddress()
+	}
+	if err == nil {
+		var threads []int
+		threads, err = control.cpuThreads()
+		go m.meter.follow(m.pid, threads, m.life.Done())
 	}
 	if err != nil {
 		// If QEMU is on its way out, what it says is worth more than a broken pipe.
@@ -358,6 +370,15 @@ func (m monitor) sshAddress() (string, error) {
 		return "", fmt.Errorf("QEMU forwards no port for SSH: %s", table)
 	}
 	return "127.0.0.1:" + port[1], nil
+}
+
+// cpuThreads asks which of the host's threads are the guest's CPUs.
+func (m monitor) cpuThreads() ([]int, error) {
+	type cpu struct {
+		Thread int `json:"thread-id"`
+	}
+	cpus, err := call[[]cpu](m, `{"execute": "query-cpus-fast"}`)
+	return slice.Map(cpus, func(c cpu) int { return c.Thread }), err
 }
 
 func call[T any](m monitor, command string) (result T, err error) {

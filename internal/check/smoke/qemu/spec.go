@@ -33,6 +33,7 @@ type Spec struct {
 	MemoryMiB int    // 3072 by default
 
 	network *network // nil: the machine is alone
+	meter   *meter   // likewise
 	seat    int      // below seats, and another for each machine on the network
 	id      uuid.UUID
 

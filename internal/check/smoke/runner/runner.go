@@ -25,6 +25,8 @@ var (
 	ErrNoBaseline = errors.New("not tested at its baseline")
 	// ErrPoweredOff is the only reason for a machine's end that counts against the image.
 	ErrPoweredOff = errors.New("the machine powered itself off")
+	// ErrStarved is the excuse of machines that have had too little CPU time. It covers only what slowness can cause.
+	ErrStarved = errors.New("the host is too busy for the test")
 )
 
 // Lines on the console that the test and its runners both know.
@@ -133,11 +135,16 @@ type Machine interface {
 	Stop()
 }
 
-// Remote is a Machine in a place that its runner does not control, and which may fail it in ways of its own.
+// Excuser is a Machine in a place that may fail it in ways of its own.
+type Excuser interface {
+	// Excuse follows a failed check. It is nil only if the place is seen to have done its part.
+	Excuse(context.Context) error
+}
+
+// Remote is a Machine in a place that its runner does not control.
 type Remote interface {
+	Excuser
 	// Meet follows the first login. It learns what the machine runs on, and says where its user data came from.
 	// If the place is not fit for the test, the machine ends.
 	Meet(context.Context, *Guest) (source string, err error)
-	// Excuse follows a failed check. It is nil only if the place is seen to have done its part.
-	Excuse(context.Context) error
 }
