@@ -17,7 +17,7 @@ spec:
           sub insist {
             my ($step, $try) = @_;
             my $detail;
-            until ($detail = eval { $try->() }) { print "$step failed: $@"; sleep 2 }
+            until ($detail = eval { $try->() }) { print "$step failed: $@"; sleep 1 }
             print "$step ok: $detail\n";
           }
           insist service => sub {

@@ -23,10 +23,14 @@ apiServer:
 <%- if and .Emulated (not .Addons) %>
 <%- $controllers = "bootstrapsigner,csrapproving,csrsigning,daemonset,deployment,disruption,endpointslice,nodelifecycle,podgc,replicaset,root-ca-cert-publisher,serviceaccount" %>
 <%- end %>
+<%- /* These two would each make themselves RSA keys to serve with. */%>
+<%- $cert := "tls-cert-file=/etc/kubernetes/pki/apiserver.crt" %>
+<%- $key := "tls-private-key-file=/etc/kubernetes/pki/apiserver.key" %>
 controllerManager:
-  extraArgs: <% flags "leader-elect=false" "node-monitor-grace-period=5m" (print "controllers=" $controllers) %>
+  extraArgs: <% flags "leader-elect=false" "node-monitor-grace-period=5m" (print "controllers=" $controllers) $cert $key %>
 scheduler:
-  extraArgs: <% flags "leader-elect=false" %>
+  extraArgs: <% flags "leader-elect=false" $cert $key %>
+  extraVolumes: [{name: pki, hostPath: /etc/kubernetes/pki, mountPath: /etc/kubernetes/pki, readOnly: true}]
 <%- if .Emulated %>
 etcd:
   local:

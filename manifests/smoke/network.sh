@@ -27,6 +27,10 @@ ip link add smoke up mtu 1200 type vxlan id 1 dstport 4789
 ip address add <% .TunnelAddress .Seat %>/24 dev smoke
 <%- end %>
 
+# A pod that dials a Service before kube-proxy has its rules must not leave an entry in conntrack,
+# which would keep the connection from them until it times out. That costs CoreDNS half a minute.
+ip rule add iif cni0 to <% .Services %> blackhole || true
+
 # The built-in pod network gives each machine a subnet; the protocol number only marks its routes.
 <%- range $seat, $address := .Addresses %><% if ne $seat $.Seat %>
 <%- if $.Tunnel %>

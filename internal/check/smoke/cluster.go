@@ -383,13 +383,15 @@ func userData(values manifests.SmokeValues, keys secrets) ([]byte, error) {
 			patch := render("static-pod.patch.yaml")
 			files = append(files, rootFile("/run/kubeadm/patches/"+values.Name+".yaml", "0640", patch))
 		}
+		patch := render("coredns-ready.patch.yaml")
+		files = append(files, rootFile("/run/kubeadm/patches/corednsdeployment.yaml", "0640", patch))
 	}
 	var hostKeys []string
 	if !values.Adopted { // whose server may ask for any kind
 		hostKeys = []string{"ed25519", "ecdsa"} // RSA takes an emulated guest long
 	}
 	runCmd := []string{
-		"sh " + networkScript, ifEmulated("mv " + config + ".emulated " + config),
+		"sh " + networkScript, ifEmulated("mv " + config + ".emulated " + config + "; export GOGC=400"),
 		kubeadm + " && echo success > " + successFile, "touch " + finishedFile,
 	}
 	text, err := yaml.Marshal(struct {

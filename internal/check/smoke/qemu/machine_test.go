@@ -44,7 +44,6 @@ func TestMachineRunsUntilCancelled(t *testing.T) {
 		t.Run(level, func(t *testing.T) {
 			work, spec := blankDisk(t)
 			spec.CPU, _ = BaselineCPU(level, TCG)
-			spec.CPU += noNesting // as with KVM
 			ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 			defer cancel()
 			started, err := Start(ctx, work, spec)

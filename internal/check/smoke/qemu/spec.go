@@ -46,19 +46,26 @@ type Spec struct {
 }
 
 // EmulationArgs returns kernel arguments that about halve a guest's work under TCG.
-// The last spares a panic when the host is late with the guest's first timer ticks.
 func EmulationArgs() []string {
-	return []string{"highres=off", "nohz=off", "preempt=none", "mitigations=off", "norandmaps", "no_timer_check"}
+	return []string{
+		"highres=off", "nohz=off", "preempt=none", "mitigations=off", "norandmaps",
+		"init_on_alloc=0", "cryptomgr.notests",
+		"modprobe.blacklist=powernow_k8,acpi_cpufreq,edac_mce_amd", // for the chip that qemu64 claims to be
+		// When the host is late, the kernel would panic over its first timer ticks, or take a far dearer clock.
+		"no_timer_check", "tsc=nowatchdog",
+	}
 }
 
 // idleArgs spare an emulated machine that only boots the costly jobs of a first boot, which another machine does.
 var idleArgs = []string{
 	"systemd.mask=apparmor.service", "systemd.mask=ldconfig.service",
-	"systemd.mask=systemd-journal-catalog-update.service",
+	"systemd.mask=systemd-journal-catalog-update.service", "systemd.mask=systemd-binfmt.service",
+	"systemd.mask=e2scrub_reap.service", "systemd.mask=grub-common.service",
+	"systemd.ssh_auto=no", "lsm=apparmor",
 }
 
-// noNesting takes back what Ubuntu's QEMU adds to qemu64:
-// svm, which Intel lacks, and in older releases vmx, which AMD lacks.
+// noNesting takes back what QEMU adds to qemu64: svm, which Intel lacks, and in Ubuntu's older
+// releases vmx, which AMD lacks. An emulated guest would spend seconds on loading KVM for them.
 const noNesting = ",-svm,-vmx"
 
 // files are the paths that QEMU is given.
@@ -71,13 +78,13 @@ type files struct {
 // streams and writes the serial console to descriptor 3. The network's cables are 4 and 5.
 func (s Spec) arguments(f files) []string {
 	h := s.Settled()
-	machine, accel, cpu := h.Machine, "tcg,thread=multi", cmp.Or(s.CPU, "qemu64")
+	machine, accel, cpu := h.Machine, "tcg,thread=multi", cmp.Or(s.CPU, "qemu64")+noNesting
 	if h.SecureBoot {
 		machine += ",smm=on"
 	}
 	if s.Accel == KVM {
 		// Without enforce, KVM drops the features that the host lacks.
-		accel, cpu = KVM, cpu+noNesting+",enforce"
+		accel, cpu = KVM, cpu+",enforce"
 	}
 	args := []string{
 		"-nodefaults", "-no-user-config",
