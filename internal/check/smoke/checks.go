@@ -34,8 +34,8 @@ type inapplicable string
 
 func (why inapplicable) Error() string { return string(why) }
 
-// pollInterval is long because every look takes CPU time from an emulated guest.
-const pollInterval = 2 * time.Second
+// pollInterval is no shorter because every look takes CPU time from an emulated guest.
+const pollInterval = time.Second
 
 // waitFor tries until it has no error or a permanent one.
 func waitFor(ctx context.Context, try func() error) error { return poll.Until(ctx, pollInterval, try) }
@@ -118,7 +118,7 @@ func (r *checkRecorder) do(ctx context.Context, c *cluster, s step) artifact.Che
 		return result
 	}
 	if c.hostFault == nil {
-		c.hostFault = c.excuse(ctx, err)
+		c.hostFault = c.excuse(ctx, s.name, err)
 	}
 	if c.hostFault != nil {
 		result.Result = artifact.Skipped
@@ -182,7 +182,9 @@ func (r *checkRecorder) finish(ctx context.Context, c *cluster) error {
 		return context.Cause(ctx)
 	}
 	if c.hostFault != nil {
-		r.results = r.results[:r.proven]
+		if !errors.Is(c.hostFault, runner.ErrStarved) { // which each earlier failure was held against
+			r.results = r.results[:r.proven]
+		}
 		return c.hostFault
 	}
 	r.proven = len(r.results)
