@@ -225,7 +225,10 @@ func (b *Builder) BaseStatus(ctx context.Context, disk, osName string) ([]byte, 
 // key has two halves, as that of an image from Packer has. The second is of what only image.json says: a
 // change there needs no new disk, but must still reach the clouds.
 func (r *recipe) key() string {
-	said := []any{r.Drivers, r.Owed(), r.Glance(), r.ImageRepository, r.inputs.Downloads, r.local.records()}
+	said := []any{
+		r.Drivers, r.Owed(), r.Glance(), r.ImageRepository, r.inputs.Downloads, r.local.records(),
+		r.Recorded().SmokeChecks,
+	}
 	return r.diskKey() + hashOf(said)[:halfKey]
 }
 
@@ -238,6 +241,7 @@ func (r *recipe) diskKey() string {
 		r.revision, r.os, manifests.CPU(r.CPU).Flags,
 		r.Name, r.Kubernetes, r.Variant, r.CPU, r.Containerd, r.Images, r.RegistryMirrors,
 		r.KernelArgs, r.Sysctls, r.Modules, r.Datasources, r.file(),
+		r.NTPServers, r.Proxy, r.Kubelet, r.Storage, r.storage(),
 		r.inputs.System, r.inputs.Images, r.inputs.Pause, r.local.Certificates, r.local.Files,
 	}
 	for _, d := range r.inputs.Downloads {
@@ -254,7 +258,7 @@ func (r *recipe) record(packages []artifact.Package, file artifact.File, by arti
 	record := artifact.Image{
 		Schema: artifact.Schema, Identity: r.Identity(), File: r.file(), Built: time.Now().UTC().Truncate(time.Second),
 		BuildKey: r.key(), Glance: r.Glance(), Builder: by, Drivers: r.Drivers, Suites: r.Owed(),
-		Settings: r.Recorded(), SBOMSchema: evidence.SBOMSchema,
+		Settings: r.Recorded(), SBOMSchema: evidence.SBOMSchema, Promises: artifact.Promises(),
 		Inputs: artifact.Inputs{
 			Components: r.listComponents(packages), Packages: packages, Local: r.local.records(),
 			ImageRepository: r.ImageRepository, Pause: r.inputs.Pause,

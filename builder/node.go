@@ -108,7 +108,7 @@ func (j *job) makeNode(ctx context.Context, sys *system) ([]artifact.Package, er
 			return nil, err
 		}
 	}
-	if err := checkModules(ctx, sys.root, sys.kernel, j.Modules); err != nil {
+	if err := checkModules(ctx, sys.root, sys.kernel, j.modules()); err != nil {
 		return nil, err
 	}
 	data.Kernel = sys.kernel
@@ -322,8 +322,10 @@ type nodeData struct {
 func (r *recipe) nodeData(components []artifact.Component) nodeData {
 	// The last console named is the one that Nova's console log shows.
 	kernelArgs := append([]string{"console=tty0", "console=ttyS0,115200"}, r.KernelArgs...)
+	img := r.Image
+	img.Modules = r.modules()
 	return nodeData{
-		Image: r.Image, System: r.os, Components: components, Pause: r.inputs.Pause, Date: r.date(),
+		Image: img, System: r.os, Components: components, Pause: r.inputs.Pause, Date: r.date(),
 		CPUFlags: manifests.CPU(r.CPU).Flags, KernelLine: strings.Join(kernelArgs, " "),
 		Containerd1: slices.ContainsFunc(components, func(c artifact.Component) bool {
 			return c.Name == "containerd" && strings.HasPrefix(c.Version, "1.")
@@ -337,12 +339,12 @@ func (r *recipe) configuration(data nodeData) []entry {
 	if len(data.CPUFlags) > 0 {
 		entries = append(entries, render("cpu", data)...)
 	}
-	const enabled = "etc/systemd/system/multi-user.target.wants/"
+	entries = append(entries, r.siteSettings(data)...)
 	entries = append(entries,
 		directory("etc/containerd/certs.d"), directory("etc/containerd/conf.d"),
 		directory("etc/cni/net.d"), directory("etc/kubernetes/manifests"),
-		symlink(enabled+"containerd.service", "/usr/local/lib/systemd/system/containerd.service"),
-		symlink(enabled+"kubelet.service", "/usr/lib/systemd/system/kubelet.service"))
+		enabled("/usr/local/lib/systemd/system/containerd.service"), enabled("/usr/lib/systemd/system/kubelet.service"),
+		enabled("/usr/local/lib/systemd/system/nodekiln-volume-tags.service"))
 	if _, onBase := r.download("base"); !onBase {
 		entries = append(entries, r.aptSources())
 	}

@@ -76,7 +76,7 @@ func TestKeyChangesWithEverySetting(t *testing.T) {
 	// The lock resolves these into downloads, packages and container images, and those enter the key.
 	locked := regexp.MustCompile(`^\.(Series|Settings\.(Runc|CNI|Crictl|Packages|Base\..*))$`)
 	// Only image.json has these.
-	recorded := regexp.MustCompile(`^\.Settings\.(Drivers|Smoke|Properties|OmitProperties|Tags|ImageRepository|Hooks\.Name)$`)
+	recorded := regexp.MustCompile(`^\.Settings\.(Drivers|Smoke|Properties|OmitProperties|Tags|ImageRepository|Hooks\.Name)$|^\.Testing\.Checks$`)
 	// These are in neither the image nor its record, and an image with a template has another builder.
 	neither := regexp.MustCompile(`^\.(EOL|Packer|Testing\..*)$`)
 	before := recipeOf(t, img)
@@ -86,7 +86,7 @@ func TestKeyChangesWithEverySetting(t *testing.T) {
 			*field = valid[path]
 		}
 		r := recipeOf(t, img)
-		matters := !locked.MatchString(path) && !neither.MatchString(path)
+		matters := !locked.MatchString(path) && (!neither.MatchString(path) || recorded.MatchString(path))
 		expect.Equal(t, path+" changes the key", r.key() != key, matters)
 		expect.Equal(t, path+" changes the disk's half", r.diskKey() != diskKey, matters && !recorded.MatchString(path))
 		if r.diskKey() == diskKey {

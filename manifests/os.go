@@ -25,6 +25,8 @@ type OS struct {
 	Archives []Archive `yaml:"archives"`
 	// Packages are installed in every image, beside those that the archive marks essential.
 	Packages []string `yaml:"packages"`
+	// FullKernel takes the place of a usual kernel that lacks the less common drivers.
+	FullKernel string `yaml:"full_kernel"`
 	// Components names the package for each component that may be "distro".
 	Components map[string]string `yaml:"components"`
 	EFI        EFI               `yaml:"efi"`
@@ -32,10 +34,17 @@ type OS struct {
 	roles [][]string // each has the patterns of packages that do the same job
 }
 
-// With returns the OS's packages and further ones, each NAME or NAME=VERSION.
+// With returns the OS's packages, those for some kinds of storage, and further ones, each NAME or NAME=VERSION.
 // A further kernel or time service takes the place of the usual one.
-func (o OS) With(further []string) []string {
-	packages := slices.Clone(o.Packages)
+func (o OS) With(further []string, storage ...string) []string {
+	asked := func(prefix string) bool {
+		return slices.ContainsFunc(further, func(request string) bool { return strings.HasPrefix(request, prefix) })
+	}
+	packages, needs := slices.Clone(o.Packages), StorageFor(storage)
+	if needs.FullKernel && o.FullKernel != "" && !asked("linux-image-") {
+		further = append(slices.Clone(further), o.FullKernel)
+	}
+	packages = append(packages, slice.Filter(needs.Packages, func(name string) bool { return !asked(name + "=") })...)
 	for _, role := range o.roles {
 		plays := func(request string) bool {
 			name, _, _ := strings.Cut(request, "=")

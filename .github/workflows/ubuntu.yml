@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        variant: [jammy, noble, resolute]
+        variant: [jammy, noble, resolute, jammy-site, noble-site, resolute-site]
         firmware: [bios, uefi]
     env:
       CATALOG: test/ubuntu/versions.yaml

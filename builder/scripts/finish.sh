@@ -3,6 +3,8 @@
 # arguments are the packages that came only as dependencies.
 set -eu
 [ $# = 0 ] || apt-mark auto "$@" >/dev/null
+# The package has made up a name, which would get into the initramfs.
+[ ! -e /etc/iscsi/initiatorname.iscsi ] || echo GenerateName=yes >/etc/iscsi/initiatorname.iscsi
 
 systemctl enable systemd-networkd.service systemd-resolved.service
 ln -sfn ../run/systemd/resolve/stub-resolv.conf /etc/resolv.conf

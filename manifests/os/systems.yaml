@@ -89,6 +89,8 @@ systems:
     # cloud-init writes apt's sources for the release that lsb_release names, but does not depend on it.
     # Here systemd-resolved is still part of systemd.
     packages: [grub-pc, linux-image-virtual, lsb-release]
+    # The virtual kernel goes without linux-modules-extra, whose name changes with each update.
+    full_kernel: linux-image-generic
     components: *components
     efi: &ubuntu-efi
       shim: [/usr/lib/shim/shimx64.efi.signed.latest, /usr/lib/shim/shimx64.efi.signed]
@@ -103,6 +105,7 @@ systems:
     archives:
       - {name: ubuntu, label: Ubuntu, url: "http://archive.ubuntu.com/ubuntu", suites: [noble, noble-updates, noble-security], components: [main, universe]}
     packages: [grub-pc, linux-image-virtual, lsb-release, systemd-resolved]
+    full_kernel: linux-image-generic
     components: *components
     efi: *ubuntu-efi
 

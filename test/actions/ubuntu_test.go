@@ -32,9 +32,11 @@ func TestEveryUbuntuIsScheduled(t *testing.T) {
 	expect.Equal(t, "the firmwares", matrix.Firmware, []string{"bios", "uefi"})
 	expect.Equal(t, "the variants", slice.SortedSet(matrix.Variant), c.Series()[0].Variants)
 	for _, system := range manifests.Systems() {
-		built := func(img catalog.Image) bool { return img.OS == system.Name }
-		if system.Distro == "ubuntu" && !slices.ContainsFunc(c.Images(), built) {
-			t.Errorf("no variant has %s", system.Name)
+		for _, storage := range [][]string{nil, slice.SortedSet(manifests.StorageNames())} {
+			built := func(img catalog.Image) bool { return img.OS == system.Name && slices.Equal(img.Storage, storage) }
+			if system.Distro == "ubuntu" && !slices.ContainsFunc(c.Images(), built) {
+				t.Errorf("no variant has %s with the storage %v", system.Name, storage)
+			}
 		}
 	}
 }

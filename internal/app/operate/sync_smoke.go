@@ -93,6 +93,10 @@ func (s *Sync) boot(
 		adopted := *img.Adopted
 		adopted.Allow, img.Adopted = slices.Concat(adopted.Allow, s.Allow), &adopted
 	}
+	if img.Settings != nil { // only the publisher has the commands
+		settings := *img.Settings
+		settings.SmokeChecks, img.Settings = nil, &settings
+	}
 	// The other suites need the publisher's add-ons and older images.
 	suites := t.Name().Owes([]string{artifact.ExternalCloudSuite})
 	img.Schema, img.Suites = artifact.Schema, slice.Map(suites, t.Name().Qualify)

@@ -114,7 +114,7 @@ func (p *Pipeline) boot(
 	}
 	defer work.Remove()
 	test := smoke.Test{KubeletArgs: img.Testing.KubeletArgs, CPUAllow: img.Testing.CPUAllow}
-	test.Suites = t.suitesFor(img, record)
+	test.Suites, test.SiteChecks = t.suitesFor(img, record), img.Testing.Checks
 	if t.Cloud != nil {
 		test.Candidate = func(ctx context.Context) (string, error) { return t.Cloud.Candidate(ctx, record, "") }
 	} else if len(img.Testing.Addons) > 0 {

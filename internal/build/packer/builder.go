@@ -40,6 +40,9 @@ func (b Builder) options(img catalog.Image, r *Recipe) (o adopt.Options, diskKey
 	for _, name := range img.OmitProperties {
 		record = fmt.Appendf(record, " -%q", name)
 	}
+	for _, check := range o.Settings.SmokeChecks {
+		record = fmt.Appendf(record, " %q", check)
+	}
 	described := sha256.Sum256(record)
 	diskKey = r.Key[:len(r.Key)/2]
 	o.BuildKey = fmt.Sprintf("%s%x", diskKey, described[:len(described)/2])

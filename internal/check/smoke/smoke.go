@@ -20,6 +20,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/disk/inspect"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/input/addon"
+	"github.com/nodekiln/nodekiln/internal/input/catalog"
 )
 
 // Run tests the image in dir on one runner, and writes smoke.json, the JUnit report and the logs there.
@@ -215,6 +216,7 @@ type Test struct {
 	AddonImages  func(w io.Writer) error // writes an OCI archive; may be nil
 	CPUAllow     []string                // what the prechecks were given; it is only recorded
 	KubeletArgs  []string                // beside --cloud-provider=external
+	SiteChecks   []catalog.SiteCheck
 }
 
 func (t Test) has(suite string) bool { return slices.Contains(t.Suites, suite) }
@@ -263,7 +265,7 @@ func attempt(ctx context.Context, tested runner.Source, test Test, o Options, pr
 	}
 	defer c.stop()
 	c.addons = test.has(artifact.AddonsSuite) && len(test.Addons) > 0
-	skip = r.run(ctx, c, skip, baseSuite(c))
+	skip = r.run(ctx, c, skip, append(baseSuite(c), c.siteChecks(test.SiteChecks)...))
 	if test.has(artifact.JoinSuite) {
 		j := &join{cluster: c}
 		r.run(ctx, c, skip, j.checks())
@@ -305,6 +307,8 @@ func attempt(ctx context.Context, tested runner.Source, test Test, o Options, pr
 	for _, suite := range test.Suites {
 		run := record.NewRun(suite)
 		switch {
+		case suite == artifact.BaseSuite:
+			run.SiteChecks = slice.Map(test.SiteChecks, catalog.SiteCheck.Recorded)
 		case suite == artifact.ExternalCloudSuite:
 			run.KubeletArgs, run.NodeHadAddress = test.KubeletArgs, cloud.hadAddress
 		case suite == artifact.AddonsSuite:

@@ -25,7 +25,7 @@ func baseSuite(c *cluster) []step {
 		return func(ctx context.Context) (string, error) { return c.awaitClient(ctx, basePair.client, step) }
 	}
 	nodeReady := func(ctx context.Context) (string, error) { return c.awaitNode(ctx, c.controlPlane().node()) }
-	return c.withSideLoad(c.withBoots(in(artifact.BaseSuite,
+	return c.withSideLoad(c.withBoots(c.withNode(in(artifact.BaseSuite,
 		check{"boot", 5 * time.Minute, c.checkBoot, advice{"the boot loader or the kernel does not start " +
 			"on this firmware and disk bus, or the kernel lacks console=ttyS0", fixImage}},
 		check{"cloud-init", 6 * time.Minute, on((*machine).checkCloudInit), advice{"cloud-init did not take " +
@@ -51,7 +51,7 @@ func baseSuite(c *cluster) []step {
 		check{"units", 3 * time.Minute, on((*machine).checkUnits), advice{
 			"a service in the image fails, or never finishes starting, on a machine with no outside network", fixUnit}},
 		check{"kernel", time.Minute, on((*machine).checkKernel), kernelCrashed},
-	)))
+	))))
 }
 
 func (c *cluster) checkBoot(ctx context.Context) (string, error) {
@@ -334,6 +334,9 @@ func judgeBootstrap(out string) (string, error) {
 		return "", poll.Permanent(fmt.Errorf("the user data ended without %s:\n%s", successFile, said))
 	}
 	// kubeadm would wait out its own long timeout for these.
+	if err := judgeKubeletStart(log); err != nil {
+		return "", err
+	}
 	if err := judgePulls(log); err != nil {
 		return "", poll.Permanent(err)
 	}

@@ -39,6 +39,8 @@ type Image struct {
 	// Settings is nil for a disk that no catalog has shaped, and in an earlier release's record.
 	Settings *Settings `json:"settings,omitempty"`
 	Catalog  *Commit   `json:"catalog,omitempty"`
+	// Promises are what the builder has set up in the disk, whatever the catalog says.
+	Promises []Promise `json:"promises,omitempty"`
 	// SBOMSchema is that of the SBOM beside the record. An earlier release's record has none.
 	SBOMSchema int `json:"sbom_schema,omitempty"`
 }

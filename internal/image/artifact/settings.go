@@ -12,6 +12,12 @@ type Settings struct {
 	Sysctls         map[string]string   `json:"sysctls,omitempty"`
 	Modules         []string            `json:"modules,omitempty"`
 	Datasources     []string            `json:"datasources,omitempty"`
+	NTPServers      []string            `json:"ntp_servers,omitempty"`
+	Proxy           Proxy               `json:"proxy,omitzero"`
+	Kubelet         Kubelet             `json:"kubelet,omitzero"`
+	Storage         []string            `json:"storage,omitempty"`
+	// SmokeChecks shape no disk, but it must pass them.
+	SmokeChecks []SiteCheck `json:"smoke_checks,omitempty"`
 	// PackerVariables has only their names, since any value may be a secret.
 	PackerVariables []string `json:"packer_variables,omitempty"`
 }

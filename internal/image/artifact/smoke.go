@@ -74,7 +74,8 @@ type SuiteRun struct {
 	// RepeatedAfter is the console line of an emulated kernel's crash, for which the run was begun again.
 	RepeatedAfter string `json:"repeated_after,omitempty"`
 
-	KubeletArgs []string `json:"kubelet_args,omitempty"` // external-cloud
+	SiteChecks  []SiteCheck `json:"smoke_checks,omitempty"` // base
+	KubeletArgs []string    `json:"kubelet_args,omitempty"` // external-cloud
 	// NodeHadAddress is whether the node had an InternalIP before a cloud controller acted.
 	NodeHadAddress *bool    `json:"node_had_address,omitempty"`
 	Addons         []string `json:"addons,omitempty"`        // addons: their names
@@ -175,6 +176,14 @@ func (s Smoke) Vouches(img Image) error {
 		if !s.Has(suite) {
 			return fmt.Errorf("the smoke record lacks the suite %q, which the catalog requires or, until the next "+
 				"build, required; %s", suite, RunnerOf(suite).Again())
+		}
+		if Unqualified(suite) != BaseSuite || img.Settings == nil {
+			continue
+		}
+		if lacking := slice.Without(img.Settings.SmokeChecks, s.Run(suite).SiteChecks); len(lacking) > 0 {
+			return fmt.Errorf("the suite %q has not run the check %q as the image's record has it; "+
+				"run `nodekiln build` if smoke_checks has changed, and %s",
+				suite, lacking[0].Name, RunnerOf(suite).Again())
 		}
 	}
 	return nil

@@ -47,11 +47,14 @@ func TestEverythingThatChanged(t *testing.T) {
 	b.Inputs.Images = append(b.Inputs.Images, artifact.ContainerImage{Ref: "localhost:5000/tool:2"})
 	a.Settings.Sysctls, b.Settings.Sysctls = map[string]string{"a": "1", "key": artifact.Withheld}, map[string]string{"a": "2", "key": artifact.Withheld}
 	a.Settings.Modules, b.Settings.Modules = []string{"a", "b"}, []string{"c", "b", "a"}
+	a.Settings.Kubelet.KubeReserved, b.Settings.Kubelet.KubeReserved = map[string]string{"cpu": "1", "pid": "9"}, map[string]string{"cpu": "2", "pid": "9"}
+	a.Settings.SmokeChecks, b.Settings.SmokeChecks = []artifact.SiteCheck{{Name: "a", SHA256: "1"}}, []artifact.SiteCheck{{Name: "a", SHA256: "2"}}
 	a.Catalog, b.Catalog = &artifact.Commit{ID: "abc"}, &artifact.Commit{ID: "abc", Modified: true}
 	expect.Equal(t, "the diff", lines(diff.Between(a, b)), []string{
 		"image kubernetes changed 1.34.2 > 1.34.3", "component kubelet changed 1.34.2 > 1.34.3", "component runc changed 1.3.2 > 1.3.3",
 		"kernel linux changed 6.12.9-1 > 6.12.48-1", "finding A (high) in runc mended 1 >", "finding C (high) in y new > 2",
-		"setting modules added > c", "setting sysctls: a changed 1 > 2", "setting catalog's commit changed abc > abc with edits",
+		"setting kubelet: kubeReserved.cpu changed 1 > 2", "setting modules added > c",
+		"setting smoke_checks: a changed sha256:1 > sha256:2", "setting sysctls: a changed 1 > 2", "setting catalog's commit changed abc > abc with edits",
 		"file /etc/a changed sha256:1 > sha256:3", "file /etc/b removed sha256:2 >", "container image localhost:5000/tool added > 2",
 		"container image registry.k8s.io/pause changed 3.10.1 sha256:aaaaaaaaaaaa > 3.10.1 sha256:bbbbbbbbbbbb",
 		"package linux-image-6.12.48-cloud-amd64 added > 6.12.48-1", "package linux-image-6.12.9-cloud-amd64 removed 6.12.9-1 >",
@@ -84,6 +87,12 @@ func fill(v reflect.Value) {
 		for _, field := range v.Fields() {
 			fill(field)
 		}
+	case reflect.Pointer:
+		v.Set(reflect.New(v.Type().Elem()))
+	case reflect.Bool:
+		v.SetBool(true)
+	case reflect.Int:
+		v.SetInt(1)
 	default:
 		v.SetString("value")
 	}

@@ -152,6 +152,17 @@ func settings(b Build) items {
 	all.set("hooks", s.Hooks...)
 	all.set("kernel_args", s.KernelArgs...)
 	all.set("datasources", s.Datasources...)
+	all.set("ntp_servers", s.NTPServers...)
+	all.each("storage", s.Storage)
+	all.set("proxy: http", s.Proxy.HTTP)
+	all.set("proxy: https", s.Proxy.HTTPS)
+	all.each("proxy: no_proxy", s.Proxy.NoProxy)
+	for key, value := range s.Kubelet.Values() {
+		all.set("kubelet: "+key, value)
+	}
+	for _, check := range s.SmokeChecks {
+		all.add("smoke_checks: "+check.Name, "", digest(check.SHA256))
+	}
 	for _, name := range s.PackerVariables {
 		all.set("packer: variables", name+"="+artifact.Withheld)
 	}

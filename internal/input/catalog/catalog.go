@@ -187,6 +187,11 @@ type Settings struct {
 	ImageRepository string              // kubeadm's imageRepository
 	RegistryMirrors map[string][]string // registry host, or _default, to mirror URLs
 
+	NTPServers []string
+	Proxy      artifact.Proxy
+	Kubelet    artifact.Kubelet
+	Storage    []string // sorted
+
 	KernelArgs  []string
 	Sysctls     map[string]string
 	Modules     []string
@@ -210,6 +215,7 @@ type Testing struct {
 	// Runners is nil unless the catalog names any.
 	Runners []artifact.Runner
 	Scan    Scan
+	Checks  []SiteCheck
 }
 
 // Addon is something that the site installs in each cluster: a manifest, or else a Helm chart.

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 )
 
 const minimal = "schema: 1\nseries:\n  \"1.30\":\n    versions: [1.30.2]\n"
@@ -84,6 +86,7 @@ func TestLevelsMerge(t *testing.T) {
 		Name: "ubuntu-2404-kube-gardener-v1.35.9", Kubernetes: "1.35.9", Series: "1.35", Variant: "gardener", EOL: eol,
 		Testing: Testing{
 			Named: []string{"base"}, KubeletArgs: []string{"--node-ip=0.0.0.0"}, CPUAllow: []string{"/opt/vendor/*"},
+			Checks: []SiteCheck{{"motd", "test -s /etc/motd", 2 * time.Minute}},
 			Addons: []Addon{
 				{Name: "cilium", Chart: "cilium", Repository: "https://helm.example.org", Version: "1.18.4", Values: []string{"site/cilium.yaml"}, Namespace: "kube-system"},
 				{Name: "site", Manifest: "site/addons", Namespace: "site"},
@@ -106,6 +109,10 @@ func TestLevelsMerge(t *testing.T) {
 			DiskSize: 20 << 30, Format: "raw", Compression: "zstd",
 			Properties: map[string]string{"hw_qemu_guest_agent": "true", "release": "1.30"}, Tags: []string{"site", "gardener"},
 			OmitProperties: []string{"hypervisor_type"},
+			NTPServers:     []string{"ntp1.example.org", "2001:db8::1"}, Storage: []string{"nfs"},
+			Proxy: artifact.Proxy{HTTP: "http://proxy.example.org:3128", HTTPS: "http://proxy.example.org:3128",
+				NoProxy: slices.Concat(neverProxied, []string{".example.org", "192.0.2.0/24"})},
+			Kubelet: artifact.Kubelet{SystemReserved: map[string]string{"cpu": "500m", "memory": "1Gi"}, MaxPods: 200},
 		},
 	})
 	old, current := c.Series()[0], c.Series()[1]
@@ -118,6 +125,7 @@ func TestImagesShareNothing(t *testing.T) {
 	img := c.Images()[1]
 	img.Packages[0], img.Drivers[0], img.Files[0].Path, img.Sysctls["x"], img.Properties["x"] = "x", "x", "x", "x", "x"
 	img.RegistryMirrors["docker.io"][0], img.AptRepositories[0].Components[0] = "x", "x"
+	img.NTPServers[0], img.Storage[0], img.Proxy.NoProxy[0], img.Kubelet.SystemReserved["cpu"], img.Testing.Checks[0].Run = "x", "x", "x", "x", "x"
 	equal(t, c.Images(), full(t).Images())
 }
 

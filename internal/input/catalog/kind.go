@@ -194,11 +194,11 @@ func object[T any](fields ...field[T]) kind[T] {
 		meant := map[string]bool{} // a misspelt key is one problem, not also a missing key
 		entries, ok := v.entries(func(key value) (string, bool) {
 			text, ok := verbatim.read(key)
-			name := fold(text)
-			if ok && !slices.Contains(names, name) {
-				near, _ := nearest(name, names)
+			name, known := slice.Find(names, func(name string) bool { return fold(name) == fold(text) })
+			if ok && !known {
+				near, _ := nearest(fold(text), names)
 				meant[near] = true
-				return "", key.fail("unknown key "+quote(text), suggest(name, names))
+				return "", key.fail("unknown key "+quote(text), suggest(fold(text), names))
 			}
 			meant[name] = true
 			return name, ok

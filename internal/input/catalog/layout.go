@@ -132,6 +132,9 @@ func settings() []field[layer] {
 		adds("smoke_kubelet_args", "Flags that the site's cluster templates give the kubelet beside "+
 			"--cloud-provider=external, for the smoke test to give too.",
 			kubeletArg, beforeEquals, func(d *draft) *[]string { return &d.testing.KubeletArgs }),
+		adds("smoke_checks", "The site's own checks, which the suite base runs on the node once the cluster works.",
+			siteCheck, func(c SiteCheck) string { return c.Name },
+			func(d *draft) *[]SiteCheck { return &d.testing.Checks }),
 		adds("cpu_allow", "Paths or patterns of programs, in the image or its container images, that may need a "+
 			"newer CPU than cpu.",
 			pathPattern, itself, func(d *draft) *[]string { return &d.testing.CPUAllow }),
@@ -168,6 +171,14 @@ func settings() []field[layer] {
 			"For each registry host, or _default, the mirrors that the node's containerd tries first.",
 			dictionary(registryHost, filled(set(serverURL), "give the URL of a mirror")),
 			func(d *draft) *map[string][]string { return &d.RegistryMirrors }),
+
+		replaces("ntp_servers", "The node's time servers, in place of the distribution's.",
+			set(ntpServer), func(d *draft) *[]string { return &d.NTPServers }),
+		nested("proxy", "The proxy that containerd pulls through: a URL, a map, or none. Default: none.", proxyKeys),
+		nested("kubelet", "Settings of the kubelet, named as in KubeletConfiguration. They need Kubernetes "+
+			firstDropIns+".", kubeletKeys),
+		adds("storage", "The kinds of storage that the node is ready for, with all that CSI drivers need of it.",
+			storageKind, itself, func(d *draft) *[]string { return &d.Storage }),
 
 		// Order and repeats matter, as in hugepagesz=1G hugepages=4 hugepagesz=2M hugepages=4.
 		setting("kernel_args", "Further words for the kernel's command line.", kernelArgs,

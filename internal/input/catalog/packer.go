@@ -89,7 +89,8 @@ func (d draft) warnOfPacker(r *report) {
 		return
 	}
 	for _, name := range []string{"apt_repositories", "ca_certificates", "files", "hooks", "registry_mirrors",
-		"sysctls", "modules", "datasources", "disk_size", "format", "compression"} {
+		"sysctls", "modules", "datasources", "disk_size", "format", "compression",
+		"ntp_servers", "proxy", "kubelet", "storage"} {
 		if line, given := d.lines[name]; given {
 			r.add(line, name+" has no effect on the images that Packer builds",
 				"leave it to the template, or to its variables")

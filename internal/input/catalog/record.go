@@ -27,11 +27,13 @@ func (img Image) Recorded() *artifact.Settings {
 			return arg
 		}),
 	}
+	s.SmokeChecks = slice.Map(img.Testing.Checks, SiteCheck.Recorded)
 	if img.Packer != nil { // the other settings have no effect
 		s.PackerVariables = slices.Sorted(maps.Keys(img.Packer.Variables))
 		return s
 	}
 	s.Modules, s.Datasources, s.RegistryMirrors = img.Modules, img.Datasources, img.RegistryMirrors
+	s.NTPServers, s.Proxy, s.Kubelet, s.Storage = img.NTPServers, img.Proxy, img.Kubelet, img.Storage
 	s.Hooks = slice.Map(img.Hooks, func(h Hook) string { return h.Name })
 	for _, r := range img.AptRepositories {
 		s.AptRepositories = append(s.AptRepositories,

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/driver"
 	"github.com/nodekiln/nodekiln/internal/image/vuln"
@@ -51,6 +52,15 @@ func setting[V any](name, description string, k kind[V], apply func(*draft, V)) 
 			d.lines[name] = read.at.Line
 			apply(d, read.is)
 		})
+	})
+}
+
+// nested is a setting whose keys are settings themselves.
+func nested(name, description string, keys kind[layer]) field[layer] {
+	return setting(name, description, keys, func(d *draft, read layer) {
+		for _, edit := range read {
+			edit(d)
+		}
 	})
 }
 
@@ -112,7 +122,7 @@ func whole[V any](item V) string { return fmt.Sprintf("%#v", item) }
 // clone returns settings that share nothing with s.
 func (s Settings) clone() Settings {
 	for _, words := range []*[]string{&s.Drivers, &s.Packages, &s.CACertificates, &s.KernelArgs, &s.Modules,
-		&s.Datasources, &s.Tags} {
+		&s.Datasources, &s.Tags, &s.NTPServers} {
 		*words = slices.Clone(*words)
 	}
 	s.OmitProperties = slices.Clone(s.OmitProperties)
@@ -150,6 +160,7 @@ func (r recipe) image() Image {
 	img.Images = choose(r.choices, r.CPU)
 	img.Smoke, img.Testing = r.testing.suites(), r.testing.clone()
 	img.Packer = r.packerOf()
+	img.Proxy, img.Kubelet, img.Storage = completeProxy(r.Proxy), cloneKubelet(r.Kubelet), slice.SortedSet(r.Storage)
 	return img
 }
 
@@ -190,6 +201,7 @@ func (c *Catalog) resolve(doc document, r *report) {
 		for _, variant := range s.Variants {
 			d := merge(name, doc.defaults, entry.settings, doc.variants[variant].is)
 			d.check(r)
+			d.checkKubelet(name, r)
 			for _, version := range s.Versions {
 				c.recipes = append(c.recipes, recipe{version, variant, s, d})
 				c.recipes[len(c.recipes)-1].checkDrivers(r)
@@ -236,6 +248,7 @@ func distinct(listed []placed[string]) (names []string) {
 
 func (d draft) check(r *report) {
 	d.checkRunners(r)
+	d.checkNode(r)
 	if _, given := d.lines["template"]; d.builder == packerBuilder && !given {
 		r.add(d.lines["builder"], "builder: packer needs a template", "add `packer: {template: node.pkr.hcl}`")
 	}

@@ -70,6 +70,9 @@ func TestSamplesSuitParserAndSchema(t *testing.T) {
 		}
 		samples[fmt.Sprint("example ", i+1, " of the manual")] = block[1]
 	}
+	for i, block := range regexp.MustCompile("(?s)```yaml\n(defaults.*?)```").FindAllSubmatch(read(t, "../../../docs/guides/node.md"), -1) {
+		samples[fmt.Sprint("example ", i+1, " of the node's guide")] = append([]byte(minimal), block[1]...)
+	}
 	if bytes.Equal(samples["starter"], samples["starter with extras"]) {
 		t.Error("the starter has no commented examples")
 	}

@@ -6,13 +6,17 @@ schema: 1
 
 # Settings for every image. A series overrides them, and a variant overrides its series.
 defaults:
-  os: debian-13 # or debian-12, ubuntu-24.04, ubuntu-22.04
+  os: debian-13 # or debian-12, ubuntu-26.04, ubuntu-24.04, ubuntu-22.04
   containerd: 2.3.7
   runc: 1.4.3
   cni: 1.9.1
   # Refuse an image with a high or critical vulnerability that this site could mend today. This needs grype.
   scan: true
-  # packages: [nfs-common, open-iscsi]
+  # ntp_servers: [ntp1.example.org, ntp2.example.org]
+  # proxy: {http: "http://proxy.example.org:3128", no_proxy: [.example.org]}
+  # kubelet: {systemReserved: {cpu: 250m, memory: 1Gi}}
+  # storage: [nfs, iscsi]
+  # packages: [jq]
   # ca_certificates: [certs/site-ca.pem]
   # registry_mirrors: {docker.io: ["https://mirror.example.org"]}
 

@@ -132,7 +132,7 @@ func (d draft) checkRunners(r *report) {
 // clone returns settings that share nothing with t, and have no rule for a scan that is off.
 func (t Testing) clone() Testing {
 	t = Testing{slices.Clone(t.Addons), slices.Clone(t.CPUAllow), slices.Clone(t.KubeletArgs), slices.Clone(t.Named),
-		slices.Clone(t.Runners), t.Scan}
+		slices.Clone(t.Runners), t.Scan, slices.Clone(t.Checks)}
 	if !t.Scan.On {
 		t.Scan = Scan{}
 	}

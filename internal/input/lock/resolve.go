@@ -75,7 +75,7 @@ func needsOf(img catalog.Image) (needs, error) {
 	n := needs{image: img, os: os, system: systemEntry{OS: os.Name, Base: img.Base.Digest}}
 	n.list.Version = img.Kubernetes
 	n.list.Repository = cmp.Or(strings.TrimRight(img.ImageRepository, "/"), defaultImageRepository)
-	requested := os.With(img.Packages)
+	requested := os.With(img.Packages, img.Storage...)
 	for _, c := range []struct{ name, version string }{
 		{"kubeadm", img.Kubernetes}, {"kubelet", img.Kubernetes}, {"kubectl", img.Kubernetes},
 		{"containerd", img.Containerd}, {"runc", img.Runc}, {"cni", img.CNI}, {"crictl", img.Crictl},

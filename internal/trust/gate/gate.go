@@ -279,12 +279,14 @@ func (c Catalog) check(result artifact.Smoke, record artifact.Image, owed []stri
 	return nil
 }
 
-// sameSettings refuses a run with other kubelet arguments or add-ons than the catalog's.
+// sameSettings refuses a run with other kubelet arguments, checks or add-ons than the catalog's.
 func (c Catalog) sameSettings(run artifact.SuiteRun) error {
 	img, same, what := c.Image, true, ""
 	switch {
 	case artifact.Unqualified(run.Suite) == artifact.ExternalCloudSuite && slices.Contains(img.Owed(), run.Suite):
 		same, what = slices.Equal(run.KubeletArgs, img.Testing.KubeletArgs), "smoke_kubelet_args"
+	case artifact.Unqualified(run.Suite) == artifact.BaseSuite && slices.Contains(img.Owed(), run.Suite):
+		same, what = len(slice.Without(img.Recorded().SmokeChecks, run.SiteChecks)) == 0, "smoke_checks"
 	case run.Suite == artifact.AddonsSuite && AddonSuites(img, img.Smoke) != nil:
 		l, err := c.Lock()
 		if err != nil {

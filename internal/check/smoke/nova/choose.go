@@ -7,6 +7,7 @@ import (
 
 	"github.com/nodekiln/nodekiln/internal/base/slice"
 	"github.com/nodekiln/nodekiln/internal/client/openstack"
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 )
 
 // option is a flavor or a network.
@@ -61,8 +62,8 @@ func some(names []string) string {
 
 const gib = 1 << 30
 
-// chooseFlavor takes the image's virtual size, or 0 before that is known.
-func chooseFlavor(all []openstack.Flavor, named string, image int64) (openstack.Flavor, error) {
+// chooseFlavor takes the image's virtual size, or 0 before that is known, and what its kubelet reserves.
+func chooseFlavor(all []openstack.Flavor, named string, image int64, reserved artifact.Room) (openstack.Flavor, error) {
 	// A file system keeps a tenth at most for itself. On a smaller disk, no check could tell whether the root grows.
 	const cpus, memory = 2, 2048
 	disk := (image+image/8+gib-1)/gib + 1
@@ -73,6 +74,9 @@ func chooseFlavor(all []openstack.Flavor, named string, image int64) (openstack.
 		case f.VCPUs < cpus || f.RAM < memory:
 			o.unfit = fmt.Sprintf("has %d vCPUs and %d MiB, where kubeadm needs %d and %d",
 				f.VCPUs, f.RAM, cpus, memory)
+		case f.VCPUs < reserved.CPUs+1 || f.RAM < reserved.MemoryMiB+memory ||
+			f.Disk > 0 && f.Disk < int64(reserved.DiskGiB)+disk/2:
+			o.unfit = "leaves too little for pods, beside what the catalog's kubelet reserves"
 		case f.Disk == 0:
 			o.unfit = "has no root disk, and the test does not boot from a volume"
 		case f.Disk < disk:

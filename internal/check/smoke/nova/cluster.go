@@ -42,7 +42,8 @@ func (r *cloud) Start(ctx context.Context, plan runner.Plan) (runner.Cluster, er
 	if err != nil {
 		return nil, trouble("asking Neutron", err)
 	}
-	if c.flavor, err = chooseFlavor(r.flavors, r.config.Flavor, plan.From.VirtualSize); err != nil {
+	c.flavor, err = chooseFlavor(r.flavors, r.config.Flavor, plan.From.VirtualSize, plan.From.Reserved())
+	if err != nil {
 		return nil, err
 	}
 	if c.lease, err = lease.Take(r.config.Cache, now); err != nil {

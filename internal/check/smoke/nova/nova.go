@@ -48,7 +48,7 @@ func New(ctx context.Context, session *openstack.Session, config Config) (runner
 		return nil, fmt.Errorf("cloud %s: %w", session.Name(), err)
 	}
 	var errs [5]error
-	_, errs[0] = chooseFlavor(r.flavors, config.Flavor, 0)
+	_, errs[0] = chooseFlavor(r.flavors, config.Flavor, 0, artifact.Room{})
 	r.network, errs[1] = chooseNetwork(networks, config.Network, session.Project())
 	if config.FloatingNetwork != "" {
 		r.floating, errs[2] = chooseFloating(networks, config.FloatingNetwork)

@@ -11,6 +11,7 @@ import (
 	"github.com/nodekiln/nodekiln/internal/check/smoke/lease"
 	"github.com/nodekiln/nodekiln/internal/check/smoke/runner"
 	"github.com/nodekiln/nodekiln/internal/client/openstack"
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/test/expect"
 )
 
@@ -38,8 +39,12 @@ func TestChoosingAFlavor(t *testing.T) {
 		{4, "SCS-2V-4-20s", 20, "needs 24 to show that it grows; use one of: 3"},
 		{4, "large", 8, `"large" is none`}, {2, "", 8, "none that will do"}, {0, "", 8, "none that will do"},
 	} {
-		f, err := chooseFlavor(all[:c.flavors], c.named, c.image*gib)
+		f, err := chooseFlavor(all[:c.flavors], c.named, c.image*gib, artifact.Room{})
 		says(t, fmt.Sprint(c), fmt.Sprint(f.ID, " ", err), c.want)
+	}
+	for _, reserved := range []artifact.Room{{CPUs: 2}, {MemoryMiB: 3072}, {DiskGiB: 19}} {
+		_, err := chooseFlavor(all, "SCS-2V-4-20s", 8*gib, reserved)
+		says(t, fmt.Sprint(reserved), fmt.Sprint(err), "leaves too little for pods")
 	}
 }
 

@@ -14,7 +14,7 @@ import (
 // These follow Nova 26's nova/api/metadata/base.py and nova/virt/netutils.py.
 const (
 	metaData = `{"uuid": %q, "name": %q, "hostname": %q, "launch_index": 0, "availability_zone": "nova",
-  "project_id": "nodekiln", "devices": [], "dedicated_cpus": []}`
+  "project_id": "nodekiln", "devices": %s, "dedicated_cpus": []}`
 	networkData = `{
   "links": [{"id": "tap0", "vif_id": "port0", "type": "ovs", "mtu": %s, "ethernet_mac_address": %q}],
   "networks": [
@@ -44,7 +44,7 @@ func (s Spec) documents() map[string]string {
 	}
 	mac := macAddress(s.seat)
 	return map[string]string{
-		"meta_data.json":    fmt.Sprintf(metaData, s.id, s.name(), s.fullName()),
+		"meta_data.json":    fmt.Sprintf(metaData, s.id, s.name(), s.fullName(), s.taggedDevices()),
 		"network_data.json": fmt.Sprintf(networkData, mtu, mac, first, lan.SLAAC(mac), lan.Router),
 		"user_data":         string(s.UserData),
 		"vendor_data.json":  "{}",

@@ -109,6 +109,7 @@ func (c *cluster) Add(s runner.MachineSpec) (runner.Machine, error) {
 	if !s.ControlPlane {
 		spec.CPUs, spec.MemoryMiB = 1, 1536
 	}
+	spec.fit(s)
 	if c.accel != KVM {
 		spec.KernelArgs = EmulationArgs()
 		if s.Idle {

@@ -40,9 +40,12 @@ type Spec struct {
 	UserData        []byte
 	MetadataService bool // in place of a config drive
 	Static          bool // network_data.json gives the address and the MTU, in place of DHCP
+	TaggedDisks     bool // runner.Volume and runner.LocalDisk
 	// KernelArgs are offered through SMBIOS. Only nodekiln's boot loader takes them up.
 	KernelArgs []string
 }
+
+const defaultCPUs, defaultMemoryMiB = 2, 3072
 
 // EmulationArgs returns kernel arguments that about halve a guest's work under TCG.
 // The last spares a panic when the host is late with the guest's first timer ticks.
@@ -84,8 +87,8 @@ func (s Spec) arguments(f files) []string {
 		"-machine", machine + ",graphics=off",
 		"-accel", accel,
 		"-cpu", cpu,
-		"-smp", strconv.Itoa(cmp.Or(s.CPUs, 2)),
-		"-m", strconv.Itoa(cmp.Or(s.MemoryMiB, 3072)),
+		"-smp", strconv.Itoa(cmp.Or(s.CPUs, defaultCPUs)),
+		"-m", strconv.Itoa(cmp.Or(s.MemoryMiB, defaultMemoryMiB)),
 		"-display", "none", "-vga", "std",
 		"-qmp", "stdio",
 		"-chardev", "file,id=console,path=/dev/fd/3", "-serial", "chardev:console",
@@ -106,6 +109,7 @@ func (s Spec) arguments(f files) []string {
 		args = append(args, "-device", cdrom,
 			"-drive", "if=none,id=config,format=raw,media=cdrom,readonly=on,file="+escape(f.configDrive))
 	}
+	args = append(args, s.taggedArguments(filepath.Dir(f.overlay))...)
 	if h.SecureBoot {
 		args = append(args, "-global", "driver=cfi.pflash01,property=secure,value=on")
 	}
@@ -273,8 +277,8 @@ func (s Spec) prepare(ctx context.Context, dir string) (files, error) {
 			return f, err
 		}
 	}
-	if s.MetadataService {
-		return f, nil
+	if err := s.writeTaggedDisks(dir); err != nil || s.MetadataService {
+		return f, err
 	}
 	tree := filepath.Join(dir, "config")
 	if err := s.writeConfigDrive(tree); err != nil {

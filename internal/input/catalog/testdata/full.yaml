@@ -24,6 +24,11 @@ defaults:
   kernel_args: ["console=ttyS0,115200", quiet]
   sysctls: {vm.max_map_count: 262144, vm.swappiness: 1}
   modules: [nvme_tcp]
+  ntp_servers: [ntp1.example.org, "2001:db8::1"]
+  proxy: {http: "http://proxy.example.org:3128/", no_proxy: [".example.org,192.0.2.0/24"]}
+  kubelet: {systemReserved: {cpu: 500m, memory: 1Gi}, maxPods: 200}
+  storage: [nfs]
+  smoke_checks: [{name: motd, run: test -s /etc/motd}]
   scan: false
   omit_properties: [hypervisor_type]
   properties: {hw_qemu_guest_agent: true, release: 1.30}

@@ -1,0 +1,14 @@
+package runner
+
+// TaggedDisk is an empty disk that Nova's metadata lists under a tag.
+type TaggedDisk struct {
+	Tag  string
+	Size int64
+}
+
+// A runner that builds its own machines gives both to each control plane whose image promises links for them.
+// Nova names a volume by its serial number, and a flavor's local disk only by its address.
+var (
+	Volume    = TaggedDisk{"volume", 256 << 20}
+	LocalDisk = TaggedDisk{"local", 128 << 20}
+)
