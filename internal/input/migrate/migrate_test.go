@@ -78,7 +78,7 @@ func TestImageBuilderVariables(t *testing.T) {
 kubernetes_semver = "v1.34.3" // pinned
 build_name = "ubuntu-2204"
 disk_size` + "\u00a0" + `= 20480
-extra_debs = "nfs-common open-iscsi"
+extra_debs = "jq nfs-common open-iscsi"
 extra_kernel_boot_params = "console=ttyS0,115200 quiet"
 /* both
    switches */
@@ -102,9 +102,10 @@ defaults:
   os: ubuntu-22.04
   crictl: 1.34.0
   disk_size: 20GiB
-  packages: [nfs-common, open-iscsi]
+  packages: [jq]
   kernel_args: ['console=ttyS0,115200', quiet]
   images: ['busybox:latest', 'registry.example.org:5000/a:1']
+  storage: [nfs, iscsi]
   scan: true
 series:
   "1.34":
@@ -199,6 +200,7 @@ func TestBadInput(t *testing.T) {
 func FuzzVariables(f *testing.F) {
 	f.Add("kubernetes_semver = \"v1.34.3\" # c\nb = <<E\nx\nE\nextra_debs = \"a b\"\nc = [1]")
 	f.Add(`{"kubernetes_semver": "v1.34.3", "disk_size": 20480, "additional_registry_images_list": "a,b"}`)
+	f.Add(`{"kubernetes_semver": "v1.34.3", "http_proxy": "http://p:1", "ansible_user_vars": "kubelet_extra_args='--kube-reserved cpu=1,a/b=2,c'"}`)
 	f.Fuzz(func(t *testing.T, text string) {
 		for _, parse := range []func([]byte) (variables, error){parseHCL, parseJSON} {
 			if read, err := parse([]byte(text)); err == nil {

@@ -183,6 +183,11 @@ func (vs variables) get(name string) string {
 	return value
 }
 
+// isPlain says whether a value is text, with no template left in it.
+func (vs variables) isPlain(name string) bool {
+	return !vs[name].complex && !strings.Contains(vs.get(name), "{{") && !strings.Contains(vs.get(name), "${")
+}
+
 // unset says whether a variable asks for nothing.
 func (vs variables) unset(name string) bool {
 	return !vs[name].complex && (vs[name].value == "" || strings.EqualFold(vs[name].value, "false"))

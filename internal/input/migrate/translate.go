@@ -93,7 +93,7 @@ func (m *migration) translate(version string, vs variables, done []string) setti
 		words := t.from(value)
 		_, problem := tryAlone(version, settings{t.key: words})
 		switch {
-		case vs[name].complex || strings.Contains(value, "{{") || strings.Contains(value, "${"):
+		case !vs.isPlain(name):
 			m.omit(vs[name].file, name, "its value is not plain text; set "+t.key+" in the catalog")
 		case t.key == "images" && (vs.unset("load_additional_components") || vs.unset("additional_registry_images")):
 			m.omit(vs[name].file, name,
@@ -104,6 +104,7 @@ func (m *migration) translate(version string, vs variables, done []string) setti
 			result[t.key] = words
 		}
 	}
+	done = append(done, m.translateNode(version, vs, result)...)
 	for name, v := range vs {
 		if !slices.Contains(done, name) && !vs.unset(name) {
 			m.omit(v.file, name, advice(name))
@@ -143,7 +144,6 @@ var hints = []struct {
 	{regexp.MustCompile(`^(containerd|crictl|runc|kubernetes_cni)_(sha256|http_checksum)`),
 		"`nodekiln lock` finds the checksums"},
 	{regexp.MustCompile(`^ubuntu_(security_)?repo$`), "give another OS archive with --os-archive"},
-	{regexp.MustCompile(`^(https?|no)_proxy$`), "set the proxy in nodekiln's environment"},
 	{regexp.MustCompile(`^pause_image$`), "the pause image is the one that kubeadm asks for"},
 	{regexp.MustCompile(`extra_repos$|public_repos$`), "add repositories, with their keys, under apt_repositories"},
 	{regexp.MustCompile(`custom_role|^ansible_`),
