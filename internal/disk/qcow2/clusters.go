@@ -143,7 +143,7 @@ func (c *Clusters) ReadAt(p []byte, at int64) (done int, err error) {
 
 // recent holds clusters that were read last, because one has many small files. All Clusters share it, so
 // that memory does not grow with their number.
-var recent [128]struct {
+var recent [32]struct {
 	sync.Mutex
 	id, index int64
 	content   []byte
