@@ -4,4 +4,4 @@ package builder
 
 // Revision is a hash of the code that shapes disks. It is part of every build key and of every
 // cached system's, so a corrected builder never reuses what a faulty one made.
-const Revision = "57e8fb01c334bbdb"
+const Revision = "a1533891a3f3f8c4"

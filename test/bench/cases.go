@@ -23,24 +23,26 @@ type benchCase struct {
 	title   string
 	wanted  bool
 	result  **sample
-	measure func(context.Context) (sample, error)
+	measure measurer
 }
+
+type measurer = func(context.Context) (sample, error)
 
 func (b *bench) cases() []benchCase {
 	r := &b.results
-	build := func(version, variant string) func(context.Context) (sample, error) {
+	build := func(version, variant string) measurer {
 		return func(ctx context.Context) (sample, error) { return b.build(ctx, version, variant) }
 	}
-	batch := func(variants []string) func(context.Context) (sample, error) {
+	batch := func(variants []string) measurer {
 		return func(ctx context.Context) (sample, error) { return b.buildBatch(ctx, variants) }
 	}
 	return []benchCase{
 		{"diskimage-builder", b.peer, &r.peer, b.buildWithPeer},
 		{"nothing cached", b.builds, &r.cold, build(release, "default")},
 		{"a new release", b.builds, &r.release, build(otherRelease, "default")},
-		{"another variant", b.builds, &r.variant, build(release, "avx2")},
-		{"nothing changed", b.builds, &r.unchanged, build(release, "default")},
-		{"copy and hash", b.builds, &r.floor, b.floor},
+		{"another variant", b.builds, &r.variant, medianOfThree(b.buildVariant)},
+		{"nothing changed", b.builds, &r.unchanged, medianOfThree(build(release, "default"))},
+		{"copy and hash", b.builds, &r.floor, medianOfThree(b.copyAndHash)},
 		{"qemu-img", b.builds && b.convert, &r.convert, b.compress},
 		{"few images", b.builds && b.many, &r.few, batch(sites()[:few])},
 		{"many images", b.builds && b.many, &r.many, batch(sites()[few:])},
@@ -106,6 +108,13 @@ func (b *bench) build(ctx context.Context, version string, variants ...string) (
 	return s, err
 }
 
+func (b *bench) buildVariant(ctx context.Context) (sample, error) {
+	if err := os.RemoveAll(string(b.image(release, "avx2"))); err != nil {
+		return sample{}, err
+	}
+	return b.build(ctx, release, "avx2")
+}
+
 // buildBatch builds the variants with one command, or with as few as the free space allows.
 func (b *bench) buildBatch(ctx context.Context, variants []string) (total sample, err error) {
 	const workSpace = 4 * gib
@@ -132,8 +141,8 @@ func (b *bench) buildBatch(ctx context.Context, variants []string) (total sample
 }
 
 // buildAfterUpdate builds both releases, which the cache knows, on an OS that it does not. One more package
-// stands for the update, since that too means a new install in which files move. One image has a command
-// to itself, for the time of a known release on an OS that it has never been on.
+// stands for the update, since that too means a new install in which files move. Three images have a command
+// each, for the time of a known release on an OS that it has never been on.
 func (b *bench) buildAfterUpdate(ctx context.Context) (total sample, err error) {
 	if err := errors.Join(os.RemoveAll(b.file("out")), b.lockAndFetch(ctx, "jq")); err != nil {
 		return total, err
@@ -143,13 +152,18 @@ func (b *bench) buildAfterUpdate(ctx context.Context) (total sample, err error) 
 	if err != nil {
 		return total, err
 	}
-	first, err := b.build(ctx, release, variants[0])
+	single, err := medianOfThree(func(ctx context.Context) (sample, error) {
+		s, err := b.build(ctx, release, variants[0])
+		total.add(s)
+		variants = variants[1:]
+		return s, err
+	})(ctx)
 	if err != nil {
 		return total, err
 	}
-	b.results.refreshed = &first
-	rest, err := b.build(ctx, release, variants[1:]...)
-	total.add(others, first, rest)
+	b.results.refreshed = &single
+	rest, err := b.build(ctx, release, variants...)
+	total.add(others, rest)
 	return total, err
 }
 
@@ -182,20 +196,24 @@ func (b *bench) compress(ctx context.Context) (sample, error) {
 	return s, qemu("compare", "-f", "qcow2", "-F", "qcow2", disk, theirs)
 }
 
-// floor is the median of three copies, since other times are divided by it.
-func (b *bench) floor(context.Context) (s sample, err error) {
-	samples := make([]sample, 3)
-	for i := range samples {
-		if samples[i], err = b.copyAndHash(); err != nil {
-			return s, err
+// medianOfThree is for the floor and the cases near it, which one stall of the host can double. Memory is the highest.
+func medianOfThree(measure measurer) measurer {
+	return func(ctx context.Context) (s sample, err error) {
+		samples := make([]sample, 3)
+		for i := range samples {
+			if samples[i], err = measure(ctx); err != nil {
+				return s, err
+			}
+			s.memory = max(s.memory, samples[i].memory)
 		}
+		slices.SortFunc(samples, func(a, b sample) int { return cmp.Compare(a.time, b.time) })
+		samples[1].memory = s.memory
+		return samples[1], nil
 	}
-	slices.SortFunc(samples, func(a, b sample) int { return cmp.Compare(a.time, b.time) })
-	return samples[1], nil
 }
 
 // copyAndHash does what no build can avoid: it writes the file, and takes its two digests.
-func (b *bench) copyAndHash() (s sample, err error) {
+func (b *bench) copyAndHash(context.Context) (s sample, err error) {
 	from, err := os.Open(b.results.cold.disk)
 	if err != nil {
 		return s, err

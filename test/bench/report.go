@@ -20,7 +20,7 @@ func (r results) print(w io.Writer) {
 	r.printSamples(w)
 	fmt.Fprintln(w)
 	printTargets(w, r.targets())
-	fmt.Fprintf(w, "\nEach case runs once, on Debian 12 with Kubernetes %s; the new release is %s. "+
+	fmt.Fprintf(w, "\nThe short cases are medians of three, on Debian 12 with Kubernetes %s; the new release is %s. "+
 		"Peak memory is VmHWM of the process itself, read every 10 ms.\n", release, otherRelease)
 	if r.peer != nil {
 		fmt.Fprintf(w, "diskimage-builder works on a tmpfs, and makes no boot loader or checksum. "+

@@ -70,7 +70,8 @@ func (w workshop) runGo(ctx context.Context, steps [][]string) error {
 func (w workshop) goCommand(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := host.Command(ctx, "go", args...)
 	cmd.Dir = w.work
-	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH=amd64", "GOAMD64=v1", "GOWORK=off")
+	cmd.Env = append(cmd.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH=amd64", "GOAMD64=v1", "GOWORK=off",
+		"GOGC=300") // for the compiler
 	return cmd
 }
 

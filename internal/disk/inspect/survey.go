@@ -12,6 +12,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/nodekiln/nodekiln/internal/base/finding"
@@ -281,6 +282,11 @@ func (s scan) disk(ctx context.Context, diskPath string, look func(files)) ([]tr
 	return s.root(ctx, disk.Root, look)
 }
 
+// isKernelModule spares a look into thousands of files that are no programs, and may have to be inflated for it.
+func isKernelModule(name string) bool {
+	return strings.HasPrefix(unmerged(name), "/lib/modules/") && strings.Contains(path.Base(name), ".ko")
+}
+
 // root returns the root file system and then the pre-pulled images. It shows the files to look while they can be read.
 func (s scan) root(ctx context.Context, fileSystem ext4.FS, look func(files)) (trees []tree, err error) {
 	root, err := fileSystem.Open()
@@ -300,7 +306,7 @@ func (s scan) root(ctx context.Context, fileSystem ext4.FS, look func(files)) (t
 			fs[name], slots[name] = fs[absolute(h.Linkname)], slots[absolute(h.Linkname)]
 		case h.Typeflag != tar.TypeDir:
 			fs[name] = file{h.Typeflag, content}
-			if startsWith(content, isa.Magic) || s.wants(inner, h) {
+			if !isKernelModule(inner) && startsWith(content, isa.Magic) || s.wants(inner, h) {
 				slots[name] = s.examine(ctx, inner, content, func() error { return nil })
 			}
 		}

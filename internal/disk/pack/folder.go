@@ -41,10 +41,12 @@ func (k Kept) Remove() (removed bool, err error) {
 	return err == nil, err
 }
 
-// shrink removes the longest unused until the rest fit.
+// shrink keeps as many as fit, those used last first.
 func shrink(cache string, room int64) {
 	for _, k := range slices.Backward(List(cache)) {
-		if room -= k.Size(); room < 0 {
+		if k.Size() <= room {
+			room -= k.Size()
+		} else {
 			_, _ = k.Remove() // the next new pack tries again
 		}
 	}

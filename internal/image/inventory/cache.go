@@ -2,6 +2,7 @@ package inventory
 
 import (
 	"bytes"
+	"compress/flate"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -20,7 +21,8 @@ type Cache string
 func (c Cache) Of(sha256 string, take func() (Inventory, error)) (inv Inventory, err error) {
 	text, _ := os.ReadFile(c.file(sha256))
 	seal, content, _ := bytes.Cut(text, []byte("\n"))
-	if string(seal) == sealOf(sha256, content) && json.Unmarshal(content, &inv) == nil {
+	inflated := json.NewDecoder(flate.NewReader(bytes.NewReader(content)))
+	if string(seal) == sealOf(sha256, content) && inflated.Decode(&inv) == nil {
 		_ = os.Chtimes(c.file(sha256), time.Time{}, time.Now()) // tells `cache` when it was last used
 		return inv, nil
 	}
@@ -32,7 +34,10 @@ func (c Cache) Of(sha256 string, take func() (Inventory, error)) (inv Inventory,
 
 // Keep stores an inventory if it can. One that is lost is taken again.
 func (c Cache) Keep(sha256 string, inv Inventory) {
-	content, _ := json.Marshal(inv) // plain data
+	var deflated bytes.Buffer
+	w, _ := flate.NewWriter(&deflated, flate.DefaultCompression) // a valid level
+	_, _ = json.NewEncoder(w).Encode(inv), w.Close()             // plain data, into memory
+	content := deflated.Bytes()
 	_ = artifact.WriteFile(c.file(sha256), fmt.Appendf(nil, "%s\n%s", sealOf(sha256, content), content))
 }
 
@@ -53,7 +58,7 @@ var sha256Name = regexp.MustCompile(`^[0-9a-f]{64}$`)
 func (c Cache) file(sha256 string) string { return filepath.Join(string(c), "inventories", sha256) }
 
 // revision must rise when the same disk gives another inventory. Releases also differ by their versions.
-const revision = 2
+const revision = 3
 
 // sealOf tells an entry from one that is damaged, is another disk's, or that another release took.
 func sealOf(sha256 string, content []byte) string {
