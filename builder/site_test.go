@@ -89,13 +89,14 @@ func TestRulesForTaggedDisks(t *testing.T) {
 		{"type": "nic", "bus": "pci", "address": "0000:00:03.0", "tags": ["net"]},
 		{"type": "disk", "bus": "pci", "address": "0000:00:05.0", "serial": "01234567-89ab-cdef-0123-456789abcdef", "tags": ["etcd", "a\" b", ".."]},
 		{"type": "disk", "bus": "pci", "address": "0000:00:06.0", "tags": ["scratch"]},
+		{"type": "disk", "bus": "pci", "address": "0000:05:00.0", "tags": ["bridged"]},
 		{"type": "disk", "bus": "scsi", "address": "0:0:0:2", "tags": ["logs"]},
 		{"type": "disk", "bus": "none", "address": "none", "tags": ["lost"]}]}}}`)
 	expect.Equal(t, "the rules", rules, `ENV{ID_SERIAL}=="*01234567-89ab-cdef-0*", SYMLINK+="disk/openstack/by-tag/etcd"
 KERNELS=="0000:00:06.0", SYMLINK+="disk/openstack/by-tag/scratch"
 ENV{ID_PATH}=="*-scsi-*:0:0:2", SYMLINK+="disk/openstack/by-tag/logs"
 `)
-	contains(t, said, `'a" b'`, "'..'", "'lost'")
+	contains(t, said, `'a" b'`, "'..'", "'bridged'", "'lost'")
 	rules, _ = rulesFor(`{"ds": {"meta_data": {"tags": ["another cloud's"]}}}`)
 	expect.Equal(t, "the rules elsewhere", rules, "")
 }

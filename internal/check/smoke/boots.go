@@ -3,6 +3,7 @@ package smoke
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -78,7 +79,19 @@ func (c *cluster) checkMetadataService(ctx context.Context) (string, error) {
 	if !c.second.metadata {
 		return "", inapplicable("the image's record has Nova attach a config drive to every machine")
 	}
-	return c.onSecond(ctx, c.second.checkCloudInit)
+	return c.onSecond(ctx, func(ctx context.Context) (string, error) {
+		seen, err := c.second.checkCloudInit(ctx)
+		if err != nil || !slices.Contains(c.from.Promises, artifact.VolumeTags) {
+			return seen, err
+		}
+		linked, err := volumeTags.check(ctx, c.second)
+		if errors.As(err, new(inapplicable)) {
+			return seen, nil
+		} else if err != nil {
+			return "", withAdvice(err, advice{volumeTags.cause, fixImage})
+		}
+		return seen + ", and " + linked, nil
+	})
 }
 
 func (c *cluster) checkDHCP(ctx context.Context) (string, error) {

@@ -56,6 +56,7 @@ var gaveUpWaiting = regexp.MustCompile(
 func isEvident(failure error, console string) bool {
 	known, _ := errors.AsType[diagnosedError](failure)
 	_, line := explain(slices.Concat(fatalSymptoms, logSymptoms), failure.Error()+"\n"+console)
-	return errors.As(failure, new(evidentError)) || errors.Is(failure, runner.ErrPoweredOff) ||
-		known.advice == notPrePulled || line != "" && !gaveUpWaiting.MatchString(line)
+	return errors.As(errors.Join(failure, known.error), new(evidentError)) ||
+		errors.Is(failure, runner.ErrPoweredOff) || known.advice == notPrePulled ||
+		line != "" && !gaveUpWaiting.MatchString(line)
 }

@@ -61,13 +61,7 @@ var promises = []promise{
 		cause:     "something sets net.ipv4.neigh.default.gc_thresh3, or IPv6's, after 05-node-defaults.conf",
 		overrides: []string{"sysctl.d/*", "sysctl.conf", "net.*.neigh.*"},
 	},
-	{
-		name: artifact.VolumeTags, before: "bootstrap", ownHardware: true, judge: judgeVolumeTags,
-		script: `for link in /dev/disk/openstack/by-tag/*; do
-			[ ! -e "$link" ] || echo "${link##*/} $(blockdev --getsize64 "$link")"; done`,
-		cause:     "nodekiln-volume-tags.service did not run, or cloud-init's first stage gave it no metadata",
-		overrides: []string{"sbin/nodekiln-volume-tags", "systemd/system/nodekiln-volume-tags.service"},
-	},
+	volumeTags,
 	{
 		name: artifact.LockedMemory, before: "pod", judge: judgeLockedMemory,
 		script: `grep '^Max locked memory' "/proc/$(pidof -s kube-apiserver)/limits"`,
@@ -75,6 +69,14 @@ var promises = []promise{
 		overrides: []string{"systemd/system/containerd.service", "systemd/system/containerd.service.d/*",
 			"containerd/config.toml", "containerd/conf.d/*"},
 	},
+}
+
+var volumeTags = promise{
+	name: artifact.VolumeTags, before: "bootstrap", ownHardware: true, judge: judgeVolumeTags,
+	script: `for link in /dev/disk/openstack/by-tag/*; do
+		[ ! -e "$link" ] || echo "${link##*/} $(blockdev --getsize64 "$link")"; done`,
+	cause:     "nodekiln-volume-tags.service did not run, or cloud-init's first stage gave it no metadata",
+	overrides: []string{"sbin/nodekiln-volume-tags", "systemd/system/nodekiln-volume-tags.service"},
 }
 
 func (p promise) check(ctx context.Context, m *machine) (string, error) {
@@ -113,7 +115,7 @@ func (p promise) overriddenBy(name string) bool {
 func judgeLinkAddresses(out string) (string, error) {
 	const byTheKernel = "1" // NET_ADDR_RANDOM
 	if !slices.Equal(strings.Fields(out), slices.Repeat([]string{byTheKernel}, 3)) {
-		return "", errors.New("udev changes the address of a new bridge or veth")
+		return "", evident(errors.New("udev changes the address of a new bridge or veth"))
 	}
 	return "udev leaves the addresses of a new bridge and veth pair alone", nil
 }
@@ -125,7 +127,7 @@ func judgeNeighbourTable(out string) (string, error) {
 		return size
 	})
 	if len(sizes) == 0 || slices.Min(sizes) < enough {
-		return "", fmt.Errorf("the neighbour tables take %v entries, and not %d", sizes, enough)
+		return "", evident(fmt.Errorf("the neighbour tables take %v entries, and not %d", sizes, enough))
 	}
 	return fmt.Sprintf("each neighbour table takes %d entries or more", slices.Min(sizes)), nil
 }
@@ -143,7 +145,7 @@ func judgeVolumeTags(out string) (string, error) {
 func judgeLockedMemory(out string) (string, error) {
 	soft, _, _ := strings.Cut(strings.TrimSpace(strings.TrimPrefix(out, "Max locked memory")), " ")
 	if soft != "unlimited" {
-		return "", fmt.Errorf("a pod can lock only %s bytes", soft)
+		return "", evident(fmt.Errorf("a pod can lock only %s bytes", soft))
 	}
 	return "a pod can lock as much memory as its cgroup allows", nil
 }

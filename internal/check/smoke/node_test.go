@@ -116,3 +116,13 @@ func TestASitesCommand(t *testing.T) {
 		assertHas(t, outcome(judgeSiteCheck(string(out), limit)), want)
 	}
 }
+
+func TestWrongSettingsStandOnABusyHost(t *testing.T) {
+	second := func(_ string, err error) error { return err }
+	for _, err := range []error{
+		second(judgeLinkAddresses("3 3 3")), second(judgeNeighbourTable("1024")), second(judgeLockedMemory("Max locked memory 8")),
+		second(judgeKubelet(artifact.Kubelet{MaxPods: 20}, artifact.Kubelet{})), judgeKubeletStart("failed to merge kubelet configs"),
+	} {
+		expect.Equal(t, err.Error()+" is evident", isEvident(err, ""), true)
+	}
+}

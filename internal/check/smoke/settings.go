@@ -108,8 +108,8 @@ func judgeKubelet(set, running artifact.Kubelet) (string, error) {
 	for _, name := range slices.Sorted(maps.Keys(want)) {
 		// The kubelet leaves out some that are off.
 		if got[name] != want[name] && (got[name] != "" || want[name] != "false") {
-			return "", fmt.Errorf("the catalog sets %s to %s, but the kubelet runs with %s",
-				name, want[name], cmp.Or(got[name], "none"))
+			return "", evident(fmt.Errorf("the catalog sets %s to %s, but the kubelet runs with %s",
+				name, want[name], cmp.Or(got[name], "none")))
 		}
 		seen = append(seen, name+"="+want[name])
 	}
@@ -122,7 +122,7 @@ var kubeletRefusal = regexp.MustCompile(`(failed to (validate kubelet configurat
 // judgeKubeletStart spares the minutes for which kubeadm would wait for a kubelet that refuses its settings.
 func judgeKubeletStart(journal string) error {
 	if line := kubeletRefusal.FindString(journal); line != "" {
-		return conclusive(fmt.Errorf("the kubelet does not start: %s", line), advice{
+		return conclusive(evident(fmt.Errorf("the kubelet does not start: %s", line)), advice{
 			"this release of the kubelet refuses one of its settings", "correct the catalog's kubelet"})
 	}
 	return nil

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/google/jsonschema-go/jsonschema"
@@ -54,7 +55,8 @@ var kubeletKeys = lenient(object(
 	replaces("seccompDefault", "Whether pods that name no seccomp profile get the runtime's.",
 		given, func(d *draft) **bool { return &d.Kubelet.SeccompDefault }),
 	adds("allowedUnsafeSysctls", "Further sysctls that pods may set, each a name or a pattern that ends in *.",
-		word(`^(net\.|fs\.mqueue\.|kernel\.(shm|msg|sem))[a-z0-9_.-]*\*?$`, "a sysctl that a pod can have of its own",
+		word(`^((net\.|fs\.mqueue\.)[a-z0-9_.-]*[a-z0-9*]|kernel\.(shm|msg|sem)([a-z_]*[a-z*])?)$`,
+			"a sysctl that a pod can have of its own",
 			"give one under net., fs.mqueue., kernel.shm, kernel.msg or kernel.sem", itself),
 		itself, func(d *draft) *[]string { return &d.Kubelet.AllowedUnsafeSysctls }),
 	merges("featureGates", "The kubelet's feature gates, each true or false.",
@@ -88,9 +90,17 @@ var (
 	byteCount = word(`^`+bytesPattern+`$`, "a size", "write it as in 512Mi or 2Gi", itself)
 	cores     = word(`^([0-9]{1,5}m|[0-9]{1,2}(\.[0-9]{1,3})?)$`, "an amount of CPU",
 		"write it as in 500m or 1.5", itself)
-	freeBytes = word(`^(`+bytesPattern+`|`+percentPattern+`)$`, "a threshold", "write it as in 500Mi or 10%", itself)
-	freeCount = word(`^([0-9]{1,9}k?|`+percentPattern+`)$`, "a threshold", "write it as in 1000 or 5%", itself)
+	freeBytes = threshold(bytesPattern, "write it as in 500Mi or 10%")
+	freeCount = threshold(`[0-9]{1,9}k?`, "write it as in 1000 or 5%")
 )
+
+func threshold(quantity, suggestion string) kind[string] {
+	written := word(`^(`+quantity+`|`+percentPattern+`)$`, "a threshold", suggestion, itself)
+	return refine(written, func(v value, text string) (string, bool) {
+		return text, artifact.Amount(text) > 0 || strings.HasSuffix(text, "%") ||
+			v.fail("the kubelet refuses a threshold of "+text, "write 0% to turn the signal off")
+	})
+}
 
 var reserved = object(
 	amount("cpu", "In cores, as in 500m.", cores),
@@ -146,7 +156,7 @@ func (d draft) checkKubelet(series string, r *report) {
 			"raise shutdownGracePeriod", "shutdownGracePeriodCriticalPods")
 	}
 	cpu := artifact.Amount(k.SystemReserved["cpu"]) + artifact.Amount(k.KubeReserved["cpu"])
-	if k.CPUManagerPolicy == "static" && cpu == 0 && !k.AutoReserve {
+	if k.CPUManagerPolicy == "static" && cpu == 0 { // autoReserve yields to a cluster that may reserve no CPU
 		refuse("the CPU manager's policy static needs reserved CPU", "add `kubeReserved: {cpu: 500m}`",
 			"cpuManagerPolicy")
 	}

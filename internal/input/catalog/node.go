@@ -86,7 +86,7 @@ var onlyProxy = kind[layer]{proxyURL.schema, func(v value) (layer, bool) {
 		return layer{func(d *draft) { d.Proxy = artifact.Proxy{} }}, true
 	}
 	both, ok := proxyURL.read(v)
-	return layer{func(d *draft) { d.Proxy.HTTP, d.Proxy.HTTPS = both, both }}, ok
+	return layer{func(d *draft) { d.Proxy.HTTP, d.Proxy.HTTPS = both, "" }}, ok
 }}
 
 var proxyKeys = either(onlyProxy, lenient(object(

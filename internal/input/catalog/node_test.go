@@ -40,6 +40,10 @@ func TestBadNodeSettings(t *testing.T) {
 		{"kubelet: {maxParallelImagePulls: 3}", "serializeImagePulls: false"},
 		{"kubelet: {shutdownGracePeriodCriticalPods: 10s}", "raise shutdownGracePeriod"},
 		{"kubelet: {cpuManagerPolicy: static}", "needs reserved CPU"},
+		{"kubelet: {cpuManagerPolicy: static, autoReserve: true}", "needs reserved CPU"},
+		{"kubelet: {evictionHard: {memory.available: 0Mi}}", "write 0%"},
+		{"kubelet: {evictionHard: {nodefs.inodesFree: 0}}", "write 0%"},
+		{"kubelet: {allowedUnsafeSysctls: net.core.}", "of its own"},
 		{"kubelet: {allowedUnsafeSysctls: vm.swappiness}", "of its own"},
 		{"storage: ceph", "use nfs, iscsi, multipath, nvme or lvm"},
 		{"smoke_checks: {name: a}", "run is missing"},
@@ -82,6 +86,14 @@ variants:
 			SeccompDefault: new(false), ShutdownGracePeriod: "1m30s",
 		},
 	})
+}
+
+func TestAVariantsProxyMovesThePullsToo(t *testing.T) {
+	images := mustParse(t, minimal+`    variants: [far]
+defaults: {proxy: "http://a:3128"}
+variants: {far: {proxy: {http: "http://b:3128"}}}
+`).Images()
+	equal(t, images[0].Proxy.HTTPS, "http://b:3128")
 }
 
 // The judge is the library through which containerd and the network plugins read the variables.

@@ -59,7 +59,15 @@ func (m *migration) translateNode(version string, given variables, result settin
 		return words(strings.ReplaceAll(vs.get(name), ",", " "))
 	}
 	carry(settings{"ntp_servers": listed("ntp_servers")}, "ntp_servers")
-	proxy := settings{"proxy/http": listed("http_proxy"), "proxy/https": listed("https_proxy"),
+	public := func(name string) []string {
+		if !credentials.MatchString(vs.get(name)) {
+			return listed(name)
+		}
+		m.omit(vs[name].file, name, "the URL is carried over without its credentials, which anyone with the image "+
+			"could read; have user data write the whole of it to /etc/default/containerd-proxy")
+		return one(credentials.ReplaceAllString(vs.get(name), "$1"))
+	}
+	proxy := settings{"proxy/http": public("http_proxy"), "proxy/https": public("https_proxy"),
 		"proxy/no_proxy": listed("no_proxy")}
 	if carry(proxy, "http_proxy", "https_proxy", "no_proxy") {
 		m.assume("the nodes pull through the proxy too, which image-builder uses only to build; " +
@@ -77,6 +85,8 @@ func (m *migration) translateNode(version string, given variables, result settin
 	maps.DeleteFunc(result, func(_ string, words []string) bool { return len(words) == 0 })
 	return done
 }
+
+var credentials = regexp.MustCompile(`(?s)^(\s*\w+://).*@`)
 
 var assignment = regexp.MustCompile(`(\w+)=("[^"]*"|'[^']*'|\S*)`)
 

@@ -53,9 +53,20 @@ series:
 	expect.Equal(t, "telling of the proxy", strings.Contains(fmt.Sprint(result.Assumed), "pull through the proxy too"), true)
 }
 
+func TestAProxyComesWithoutItsPassword(t *testing.T) {
+	result, err := from(t, map[string]string{"a.json": `{"kubernetes_semver": "v1.34.3", "no_proxy": ".example.org",
+		"https_proxy": "http://me:a@b, ` + expect.Secret + `@proxy.example.org:3128"}`})
+	expect.OK(t, err)
+	wantLeft(t, result, "a.json", "https_proxy", "without its credentials")
+	text := string(result.Catalog)
+	if !strings.Contains(text, "https: http://proxy.example.org:3128\n    no_proxy: [.example.org]") || strings.Contains(text+fmt.Sprint(result.Left), expect.Secret) {
+		t.Errorf("got %v, and:\n%s", result.Left, text)
+	}
+}
+
 func TestNodeSettingsThatStayBehind(t *testing.T) {
 	for _, c := range [][4]string{
-		{"1.34.3", "https_proxy", "http://me:" + expect.Secret + "@proxy.example.org", "credentials"},
+		{"1.34.3", "https_proxy", "me:" + expect.Secret + "@proxy.example.org", "credentials"},
 		{"1.34.3", "http_proxy", "{{env `http_proxy`}}", "not plain text"},
 		{"1.34.3", "no_proxy", ".example.org", "but no proxy"},
 		{"1.34.3", kubeletArgs, "--system-reserved=memory=512m", "is not a size"},

@@ -74,13 +74,12 @@ func chooseFlavor(all []openstack.Flavor, named string, image int64, reserved ar
 		case f.VCPUs < cpus || f.RAM < memory:
 			o.unfit = fmt.Sprintf("has %d vCPUs and %d MiB, where kubeadm needs %d and %d",
 				f.VCPUs, f.RAM, cpus, memory)
-		case f.VCPUs < reserved.CPUs+1 || f.RAM < reserved.MemoryMiB+memory ||
-			f.Disk > 0 && f.Disk < int64(reserved.DiskGiB)+disk/2:
-			o.unfit = "leaves too little for pods, beside what the catalog's kubelet reserves"
 		case f.Disk == 0:
 			o.unfit = "has no root disk, and the test does not boot from a volume"
 		case f.Disk < disk:
 			o.unfit = fmt.Sprintf("has a disk of %d GiB, where the image needs %d to show that it grows", f.Disk, disk)
+		case f.VCPUs < reserved.CPUs+1 || f.RAM < reserved.MemoryMiB+memory || f.Disk < int64(reserved.DiskGiB)+disk/2:
+			o.unfit = "leaves too little for pods, beside what the catalog's kubelet reserves"
 		}
 		return o
 	}))

@@ -14,7 +14,7 @@ import (
 
 // fit gives a machine what the image's record needs: tagged disks, and room for what its kubelet reserves.
 func (s *Spec) fit(m runner.MachineSpec) {
-	s.TaggedDisks = m.ControlPlane && slices.Contains(m.From.Promises, artifact.VolumeTags)
+	s.TaggedDisks = (m.ControlPlane || m.Idle) && slices.Contains(m.From.Promises, artifact.VolumeTags)
 	if room := m.From.Reserved(); !m.Idle {
 		s.CPUs = cmp.Or(s.CPUs, defaultCPUs) + room.CPUs
 		s.MemoryMiB = cmp.Or(s.MemoryMiB, defaultMemoryMiB) + room.MemoryMiB
