@@ -2,7 +2,9 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"io"
+	"os"
 	"strings"
 
 	"github.com/nodekiln/nodekiln/internal/client/transit"
@@ -65,4 +67,12 @@ func (a *app) keygenInKMS(ctx context.Context) error {
 	return answer(a, pair, func(w io.Writer) {
 		say(w, "Wrote %s, to hand out. The private key stays in %s.", pair.Public, pair.Private)
 	})
+}
+
+// hideTokens keeps what can sign from the programs that a release runs, such as Packer. The keys must be open by then.
+func (a *app) hideTokens() error {
+	if !transit.IsReference(a.privateKey) {
+		return nil // the token is then the template's own
+	}
+	return errors.Join(os.Unsetenv("VAULT_TOKEN"), os.Unsetenv("BAO_TOKEN"))
 }

@@ -219,12 +219,14 @@ func (a *app) releaseCommand() *cobra.Command {
 			"  nodekiln release --channel s3://images/k8s",
 	}
 	a.takeReleaseFlags(cmd)
-	a.take(cmd, "jobs replace-adopted releases-api")
+	keepRevoked := a.take(cmd, "jobs replace-adopted releases-api").Bool("keep-revoked", false,
+		"refuse a name whose builds are all revoked, even from other inputs; for a scheduled job")
 	return a.onImages(cmd, withAdopted, func(ctx context.Context, p *release.Pipeline) error {
 		settings, err := a.releaseSettings(ctx)
 		if err != nil {
 			return err
 		}
+		settings.KeepRevoked = *keepRevoked
 		return a.report(p.Release(ctx, *settings))
 	})
 }
@@ -254,7 +256,7 @@ func (a *app) releaseSettings(ctx context.Context) (*release.Release, error) {
 	if err == nil && r.Target.Channel != nil {
 		r.Target.Index, r.Trusted, err = a.indexOptions(ctx, r.Signer, nil)
 	}
-	return &r, err
+	return &r, errors.Join(err, a.hideTokens())
 }
 
 const allowUsage = "a `path` in the disk that is meant to be there although the inspection refuses it, " +

@@ -39,7 +39,7 @@ node-images:
   script:
     - |
       read -ra flags <<<"${NODEKILN_RELEASE_FLAGS//[[:space:]]/ }"
-      nodekiln release --catalog <% .ShellCatalog %> --key "$COSIGN_KEY" "${places[@]}" "${flags[@]}"
+      nodekiln release --catalog <% .ShellCatalog %> --keep-revoked --key "$COSIGN_KEY" "${places[@]}" "${flags[@]}"
   artifacts:
     when: on_failure
     paths: [out/*/logs, out/*/smoke.*, out/*/scan.json]
@@ -49,6 +49,7 @@ node-images:
 node-images-prune:
   extends: .node-images-places
   needs: [node-images]
+  when: always # one image that keeps failing must not stop it
   environment: {name: node-images, action: access}
   timeout: 1h
   script:

@@ -3,16 +3,21 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
+
+	"github.com/gophercloud/gophercloud/v2/openstack/image/v2/images"
 
 	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/inventory"
 	"github.com/nodekiln/nodekiln/test/advisory"
 	"github.com/nodekiln/nodekiln/test/expect"
 	"github.com/nodekiln/nodekiln/test/need"
+	"github.com/nodekiln/nodekiln/test/vault"
 )
 
 func TestFullFreshCloneAfterChanges(t *testing.T) {
@@ -34,6 +39,18 @@ func TestFullFreshCloneAfterChanges(t *testing.T) {
 	s.check(os.Rename(sbom, s.path("aside")))
 	s.wouldBuild("its folder has lost a file")
 	s.check(os.Rename(s.path("aside"), sbom))
+
+	t.Log("A record is not kept by its properties alone.")
+	id := s.listed("member", s.name)[0].ID
+	stored, err := images.Get(s.Context(), s.glance("member"), id).Extract()
+	s.check(err)
+	note := func(sha512 string) {
+		change := images.UpdateImageProperty{Op: images.ReplaceOp, Name: "nodekiln_stored_sha512", Value: sha512}
+		s.check(images.Update(s.Context(), s.glance("member"), id, images.UpdateOpts{change}).Err)
+	}
+	note(strings.Repeat("0", 128))
+	s.wouldBuild("holds other bytes")
+	note(fmt.Sprint(stored.Properties["os_hash_value"]))
 
 	t.Log("The same bytes need no test, unless one has failed here.")
 	s.release(0, nothing, "--dry-run")
@@ -112,4 +129,19 @@ func TestFullFreshCloneHasAnImageToUpgradeFrom(t *testing.T) {
 
 	t.Log("It is built, and nothing else becomes of it. The template cannot make the newer one.")
 	s.contains("the output", s.release(1, "build=done build=failed").stdout, "only for the next series to upgrade from")
+
+	t.Log("If it comes out otherwise than what is listed, no later run can take it for a rebuild.")
+	s.sketchDisk("disk.qcow2", "1.33.4", 9)
+	s.release(1, "build=done build=failed")
+	_, err := s.out("debian-13-kube-older-v1.33.4").Image()
+	expect.Error(t, err, "")
+}
+
+func TestFullPackerGetsNoTokenThatSigns(t *testing.T) {
+	s := copyingSite(t)
+	s.env = append(s.env, vault.Start(t).Env()...)
+	s.write("script", `echo "token: ${VAULT_TOKEN:-none}" >seen`)
+	s.run("keygen", "--key=hashivault://site")
+	s.refused("ssh_host_ed25519_key", "release", "--key=hashivault://site", "--channel=channel")
+	expect.Equal(t, "what the template saw", s.read("seen"), "token: none\n")
 }

@@ -21,6 +21,7 @@ import (
 // Job is one of a pipeline's jobs, with all that it extends.
 type Job struct {
 	Extends, Stage, Image, Timeout string
+	When                           string
 	ResourceGroup                  string `yaml:"resource_group"`
 	Tags, Needs, Dependencies      []string
 	Variables                      map[string]string
@@ -97,7 +98,7 @@ func (p *Project) Run(file, source string) map[string]Result {
 		for _, level := range []map[string]string{job.Variables, p.Variables["*"], p.Variables[job.Environment.Name]} {
 			maps.Copy(env, level)
 		}
-		failed := func(need string) bool { return !results[need].Passed }
+		failed := func(need string) bool { return !results[need].Passed && job.When != "always" }
 		if p.admits(job, env) && !slices.ContainsFunc(job.Needs, failed) {
 			results[name] = p.work(job, env)
 			p.t.Logf("%s:\n%s", name, results[name].Log)

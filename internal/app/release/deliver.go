@@ -66,14 +66,12 @@ type approver func(context.Context, catalog.Image) (artifact.Approval, error)
 func (p *Pipeline) gate(keys sign.Keys, waiver gate.Waiver) approver {
 	var verdicts sync.Map
 	return func(ctx context.Context, img catalog.Image) (artifact.Approval, error) {
-		judge := sync.OnceValues(func() (artifact.Approval, error) {
+		return once(&verdicts, img.Name, func() (artifact.Approval, error) {
 			if _, err := p.built(img); err != nil {
 				return artifact.Approval{}, err
 			}
 			return gate.Approve(ctx, p.dir(img), keys, waiver, p.required(img).Rules()...)
 		})
-		first, _ := verdicts.LoadOrStore(img.Name, judge)
-		return first.(func() (artifact.Approval, error))()
 	}
 }
 

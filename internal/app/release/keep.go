@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -12,9 +13,9 @@ import (
 	"github.com/nodekiln/nodekiln/internal/app/survey"
 	"github.com/nodekiln/nodekiln/internal/base/progress"
 	"github.com/nodekiln/nodekiln/internal/base/slice"
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/internal/image/vuln"
 	"github.com/nodekiln/nodekiln/internal/input/catalog"
-	"github.com/nodekiln/nodekiln/internal/store/channel"
 )
 
 // heeding makes a release's stages go by what the destinations hold. An image that none of them
@@ -62,17 +63,10 @@ func (d *delivery) scanKept(ctx context.Context, img catalog.Image, sha256 strin
 	if !found {
 		return Step{}, cmp.Or(err, fmt.Errorf("build %.12s is no longer listed; run this again", sha256))
 	}
-	var seen vuln.Sightings
-	if d.to.Channel != nil {
-		index, _ := once(d.Pipeline, "index", func() (channel.Index, error) { // the survey has read it too
-			return d.to.Channel.Latest(ctx, d.to.Index.Trusted)
-		})
-		seen = index.FirstSeen
-	}
 	if err := d.readBill(ctx, b); err != nil {
 		return Step{}, err
 	}
-	s, err := d.subjectAt(ctx, b, seen)
+	s, err := d.subjectAt(ctx, b, nil)
 	inChannel := slices.ContainsFunc(b.Places, func(in survey.Place) bool { return in.Kind == survey.InChannel })
 	switch {
 	case err != nil:
@@ -101,6 +95,10 @@ func (d *delivery) conclude(ctx context.Context, held map[string]holding, report
 	for i := range report.Images {
 		image := &report.Images[i]
 		if h := held[image.Name]; h.kept() && image.SHA256 != h.keep.Approval.Image.SHA256 {
+			// The next run would take these other bytes for a rebuild that someone wants.
+			if dir := artifact.In(d.config.Out, image.Name); h.older && image.SHA256 != "" && !d.to.DryRun {
+				report.unfinished = errors.Join(report.unfinished, os.RemoveAll(string(dir)))
+			}
 			image.File, image.SHA256, image.Size = "", h.keep.Approval.Image.SHA256, h.keep.Approval.Image.Size
 		}
 		promoted = promoted || slices.ContainsFunc(image.Steps, func(s Step) bool { return s.batch != nil })

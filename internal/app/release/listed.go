@@ -24,8 +24,8 @@ type wish struct {
 	// current and sameDisk judge a build key, and asked a build's terms.
 	current, sameDisk, asked func(string) bool
 	// built is the digest of the disk, if out/ has it. The stages then refuse those very bytes, and no others.
-	built    string
-	rollback bool
+	built                 string
+	rollback, keepRevoked bool
 }
 
 // reply is what one store says to a wish. Only one of its fields is set.
@@ -43,6 +43,9 @@ func (w wish) in(s snapshot) reply {
 	sameDisk := func(b lifecycle.Build) bool { return w.sameDisk(b.BuildKey) }
 	listed, usable := slice.Find(s.builds(w.name, Usable), sameDisk)
 	switch {
+	case w.keepRevoked && s.standing(w.name) == Revoked:
+		return reply{refusal: fmt.Errorf("each of its builds was %w; take it out of the catalog or, once other inputs "+
+			"mend its fault, release it without --keep-revoked", lifecycle.ErrRevoked)}
 	case !usable && w.built == "":
 		if err := w.barredBy(s.Snapshot, slice.Filter(s.Named(w.name), sameDisk)); err != nil {
 			return reply{refusal: err}
@@ -131,7 +134,7 @@ func (p *Pipeline) lessWhatIsListed(
 
 func (p *Pipeline) wishFor(ctx context.Context, r Release, l *lock.Lock, img catalog.Image, todo work) wish {
 	w := wish{name: img.Name, current: p.upToDate(ctx, img, l), rollback: r.Target.Rollback}
-	w.asked = p.required(img).Asks
+	w.asked, w.keepRevoked = p.required(img).Asks, r.KeepRevoked
 	w.sameDisk = func(key string) bool { return p.sameDisk(ctx, img, l, artifact.Image{BuildKey: key}) }
 	if record, err := p.built(img); err == nil && !hasName(todo.build, img.Name) {
 		w.built = record.SHA256

@@ -15,6 +15,7 @@ func TestWhatAStoreSaysToAWish(t *testing.T) {
 	for _, tc := range []struct {
 		builds, built string
 		rollback      bool
+		keepRevoked   bool
 		want          string
 	}{
 		{builds: "usable:Dr:passed:t", want: "has 0"},
@@ -25,6 +26,8 @@ func TestWhatAStoreSaysToAWish(t *testing.T) {
 		{builds: "usable::passed:", want: "lacks: no build"},
 		{builds: "usable:Er:passed:t", want: "lacks: no build"},
 		{builds: "revoked:Er:passed:t", want: "lacks: no build"},
+		{builds: "revoked:Er:passed:t", keepRevoked: true, want: "refuses: each of its builds was revoked"},
+		{builds: "revoked:Er:passed:t usable:Fr:passed:t", keepRevoked: true, want: "lacks: no build"},
 		{builds: "superseded:Dr:passed:t", want: "lacks: no build"}, // a person has hidden it
 		{builds: "usable:Ds:passed:t superseded:Dr:passed:t", want: "lacks: it is listed with other properties"},
 		{builds: "usable:Dr:waived:t", want: "lacks: it is listed without"},
@@ -47,7 +50,7 @@ func TestWhatAStoreSaysToAWish(t *testing.T) {
 			s.Builds = append(s.Builds, b)
 		}
 		answer := wish{
-			name: "image", built: tc.built, rollback: tc.rollback,
+			name: "image", built: tc.built, rollback: tc.rollback, keepRevoked: tc.keepRevoked,
 			current:  func(key string) bool { return key == "Dr" },
 			sameDisk: func(key string) bool { return strings.HasPrefix(key, "D") },
 			asked:    func(terms string) bool { return terms == "t" },

@@ -33,6 +33,8 @@ type Release struct {
 	// Trusted may have signed the channel's index, and the image in it to upgrade from.
 	Trusted sign.Keys
 	Target  Target
+	// KeepRevoked is for a run that nobody watches: an OS refresh need not mend what a name was revoked for.
+	KeepRevoked bool
 
 	// Admit, if set, may object to the runners that the catalog demands.
 	Admit func([]artifact.Runner) error

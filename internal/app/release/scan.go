@@ -67,14 +67,14 @@ type subject struct {
 	seen       vuln.Sightings
 }
 
-// once does some work at most once in a run, for all the images that need it.
-func once[T any](p *Pipeline, key string, work func() (T, error)) (T, error) {
-	first, _ := p.answers.LoadOrStore(key, sync.OnceValues(work))
+// once does some work at most once, for all who share the answers.
+func once[T any](answers *sync.Map, key string, work func() (T, error)) (T, error) {
+	first, _ := answers.LoadOrStore(key, sync.OnceValues(work))
 	return first.(func() (T, error))()
 }
 
 func (p *Pipeline) scanner(ctx context.Context) (*grype.Scanner, error) {
-	return once(p, "grype", func() (*grype.Scanner, error) { return grype.Open(ctx, p.config.Fetch.Cache) })
+	return once(p.answers, "grype", func() (*grype.Scanner, error) { return grype.Open(ctx, p.config.Fetch.Cache) })
 }
 
 func asksForScan(img catalog.Image) bool { return img.Testing.Scan.On }

@@ -170,12 +170,12 @@ func staysListed(where string) string {
 
 // listedBefore looks only once, so it may miss what this run promotes.
 func (d *delivery) listedBefore(ctx context.Context) (survey.Survey, error) {
-	return once(d.Pipeline, "listed", func() (survey.Survey, error) { return d.listed(ctx, d.to) })
+	return once(d.answers, "listed", func() (survey.Survey, error) { return d.listed(ctx, d.to) })
 }
 
 // readBill is for one of those builds, which the images in work share.
 func (p *Pipeline) readBill(ctx context.Context, b *survey.Build) error {
-	_, err := once(p, "bill "+b.SHA256, func() (*survey.Build, error) {
+	_, err := once(p.answers, "bill "+b.SHA256, func() (*survey.Build, error) {
 		return b, survey.ReadBills(ctx, []*survey.Build{b})
 	})
 	return err
@@ -183,13 +183,15 @@ func (p *Pipeline) readBill(ctx context.Context, b *survey.Build) error {
 
 // judge serves only a message, so it waits for no download of a database.
 func (p *Pipeline) judge(ctx context.Context, b *survey.Build) (vuln.Scan, error) {
-	return once(p, "scan "+b.SHA256, func() (vuln.Scan, error) {
+	return once(p.answers, "scan "+b.SHA256, func() (vuln.Scan, error) {
 		if err := p.readBill(ctx, b); err != nil {
 			return vuln.Scan{}, err
 		} else if b.Bill == nil {
 			return vuln.Scan{}, errors.New(b.Unread)
 		}
-		scanner, err := grype.OpenAsItIs(ctx, p.config.Fetch.Cache)
+		scanner, err := once(p.answers, "grype as it is", func() (*grype.Scanner, error) {
+			return grype.OpenAsItIs(ctx, p.config.Fetch.Cache)
+		})
 		if err != nil {
 			return vuln.Scan{}, err
 		}

@@ -58,7 +58,7 @@ func (p *Pipeline) command(words string) string {
 
 // refreshed is the OS after `lock --refresh-os`. What came with a base disk or a hook stays, unless it is replaced.
 func (p *Pipeline) refreshed(ctx context.Context, s subject, img catalog.Image) vuln.Offer {
-	newest, err := once(p, "os "+lock.SystemKey(img), func() (packages []inventory.Package, _ error) {
+	newest, err := once(p.answers, "os "+lock.SystemKey(img), func() (packages []inventory.Package, _ error) {
 		err := progress.Step(ctx, "ask the archives of "+img.OS+" for fixes", func() error {
 			old, err := p.lockIfAny()
 			if err == nil {
@@ -122,7 +122,7 @@ func (p *Pipeline) patched(ctx context.Context, s subject, img catalog.Image, pa
 	} else if version != installed {
 		offers = append(offers, vuln.Offer{Part: part, Packages: at(version), Mends: already})
 	}
-	next, err := once(p, "update", func() (updated, error) { return p.updated(ctx) })
+	next, err := once(p.answers, "update", func() (updated, error) { return p.updated(ctx) })
 	if err != nil {
 		why := fmt.Sprintf("try `%s`; upstream's releases could not be read: %v", command, err)
 		return append(offers, cannotTell(part, why))

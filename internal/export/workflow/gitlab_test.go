@@ -49,7 +49,7 @@ func TestGitLabsJobsTakeTheirVariables(t *testing.T) {
 	for _, tc := range []struct{ variables, release, prune string }{
 		{"NODEKILN_CHANNEL=a b,COSIGN_KEY=openbao://k", "[--key][openbao://k][--channel=a b][]", "[--key=openbao://k][--channel=a b][--yes][]"},
 		{"NODEKILN_CLOUDS=a\r\nb,CLOUDS_YAML=" + file + ",NODEKILN_RELEASE_FLAGS=--visibility\r\npublic", "[--cloud=a][--cloud=b][--visibility][public][" + file + "]", "[--if-asked][--cloud=a][--cloud=b][" + file + "]"},
-		{"NODEKILN_CLOUDS=a,CLOUDS_YAML=" + file + ",PRUNE_KUBECONFIG=" + file, "[release][--catalog][" + oddCatalog + "]", "[--yes][--kubeconfig]"},
+		{"NODEKILN_CLOUDS=a,CLOUDS_YAML=" + file + ",PRUNE_KUBECONFIG=" + file, "[release][--catalog][" + oddCatalog + "][--keep-revoked]", "[--yes][--kubeconfig]"},
 		{"", "Set the variable NODEKILN_CHANNEL or", ""},
 		{"NODEKILN_CHANNEL=a,COSIGN_KEY=" + pasted, "Set the variable COSIGN_KEY", ""},
 		{"NODEKILN_CLOUDS=a,CLOUDS_YAML=" + pasted, "Set the variable CLOUDS_YAML", ""},
@@ -63,7 +63,7 @@ func TestGitLabsJobsTakeTheirVariables(t *testing.T) {
 		p.Variables = map[string]map[string]string{"node-images": own}
 		results := p.Run(GitLabJobs, "schedule")
 		release, prune := results["node-images"], results["node-images-prune"]
-		if !strings.Contains(release.Log, tc.release) || strings.Contains(release.Log, expect.Secret) ||
+		if !strings.Contains(release.Log, tc.release) || strings.Contains(release.Log+prune.Log, expect.Secret) || prune.Log == "" ||
 			!strings.Contains(prune.Log, tc.prune) || release.Passed != (tc.prune != "") {
 			t.Errorf("with %q: %+v", tc.variables, results)
 		}

@@ -37,6 +37,8 @@ func planKeep(v view, wanted artifact.Approval, as Visibility, stores []string) 
 		return Plan{}, fmt.Errorf("it is signed by %.200q, so %w", key, lifecycle.ErrNeedsImage)
 	} else if missing := r.lacks(stores); len(missing) > 0 {
 		return Plan{}, fmt.Errorf("it is not in %s, so %w", strings.Join(missing, ", "), lifecycle.ErrNeedsImage)
+	} else if err := r.holds(img.File); err != nil {
+		return Plan{}, fmt.Errorf("%v, so %w", err, lifecycle.ErrNeedsImage) //nolint:errorlint // only a reason
 	}
 	img.Built, img.VirtualSize = cmp.Or(r.built(), r.Created), cmp.Or(img.VirtualSize, r.VirtualSize, r.MinDisk<<30)
 	want, err := Describe(img)
