@@ -45,7 +45,7 @@ func TestFullFreshCloneAfterChanges(t *testing.T) {
 	stored, err := images.Get(s.Context(), s.glance("member"), id).Extract()
 	s.check(err)
 	note := func(sha512 string) {
-		change := images.UpdateImageProperty{Op: images.ReplaceOp, Name: "nodekiln_stored_sha512", Value: sha512}
+		change := images.UpdateImageProperty{Op: images.ReplaceOp, Name: "nodekiln_sha512", Value: sha512}
 		s.check(images.Update(s.Context(), s.glance("member"), id, images.UpdateOpts{change}).Err)
 	}
 	note(strings.Repeat("0", 128))

@@ -33,6 +33,7 @@ func planKeep(v view, wanted artifact.Approval, as Visibility, stores []string) 
 		return Plan{}, fmt.Errorf("build %.12s is not the one listed, so %w", img.SHA256, lifecycle.ErrNeedsImage)
 	}
 	r := found[0]
+	img.SHA512 = r.Properties[propSHA512]
 	if key := r.Properties[propKey]; key != wanted.Key {
 		return Plan{}, fmt.Errorf("it is signed by %.200q, so %w", key, lifecycle.ErrNeedsImage)
 	} else if missing := r.lacks(stores); len(missing) > 0 {

@@ -50,7 +50,7 @@ func planPromote(v view, to lifecycle.Promotion, as Visibility) (Plan, error) {
 		want.Set[propBuildKey] = key
 	}
 	if to.Terms != "" {
-		want.Set[propTerms] = to.Terms
+		want.Set[propTerms], want.Set[propSHA512] = to.Terms, to.Approval.Image.SHA512
 	}
 	return planListing(v, to, want, as)
 }

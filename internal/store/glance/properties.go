@@ -47,6 +47,8 @@ const (
 	propBuildKey = "nodekiln_build_key"
 	// propTerms is the hash of what the catalog last asked of their test and their scan.
 	propTerms = "nodekiln_terms"
+	// propSHA512 comes with it, so that a machine with no evidence can hold the record against Glance's own hash.
+	propSHA512 = "nodekiln_sha512"
 	// Each of these three holds the reason.
 	propPinned  = "nodekiln_pinned"
 	propRevoked = "nodekiln_revoked"
