@@ -65,9 +65,9 @@ func TestFullFreshCloneAfterChanges(t *testing.T) {
 		if code == 1 {
 			s.run("revoke", s.name, "--reason=panics", "--channel=channel")
 		}
-		s.run("renew", "--channel=channel", "--expires=2s")
+		s.run("renew", "--channel=channel", "--expires=3s")
 		before := s.index().Number
-		time.Sleep(time.Second)
+		time.Sleep(2 * time.Second) // past half its time, in whole seconds
 		s.release(code, steps)
 		expect.Equal(t, "the index", s.index().Number, before+1)
 	}
