@@ -126,7 +126,7 @@ func copyImage(from, to artifact.Dir) error {
 func (w workspace) timeSmoke(ctx context.Context, program string) (r smokeResult, err error) {
 	out := w.file("out-" + program)
 	dir := artifact.In(out, smokeImage)
-	if err := copyImage(artifact.In(w.file("out"), smokeImage), dir); err != nil {
+	if err := errors.Join(os.RemoveAll(out), copyImage(artifact.In(w.file("out"), smokeImage), dir)); err != nil {
 		return r, err
 	}
 	r.sample, err = measure(ctx, w.command(ctx, w.file(program), "smoke", release, "--accel=tcg", "--out="+out))
@@ -134,6 +134,10 @@ func (w workspace) timeSmoke(ctx context.Context, program string) (r smokeResult
 		return r, err
 	}
 	record, err := dir.Smoke()
+	if crash := record.Run(artifact.BaseSuite).RepeatedAfter; crash != "" {
+		progress.Warnf(ctx, "measuring %s again, since its emulated kernel crashed: %s", program, crash)
+		return w.timeSmoke(ctx, program)
+	}
 	r.checks = record.Checks
 	return r, err
 }
