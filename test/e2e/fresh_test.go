@@ -82,7 +82,7 @@ func TestAFreshCloneReleasesOnlyWhatIsLacking(t *testing.T) {
 
 	t.Log("With no QEMU or Packer, it has nothing to do.")
 	env := s.env
-	s.env = append(env, "PATH=")
+	s.env = append(s.env, "PATH=")
 	o := s.release(0, nothing)
 	s.env = env
 	expect.Equal(t, "the reported build", decode[release.Report](s.site, o.stdout).Images[0].SHA256, first)

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -25,7 +26,7 @@ func TestFullGitLabRehearsal(t *testing.T) {
 	s.list()
 	project := gitlab.Start(t, s.dir)
 	project.Commit("versions.yaml", "versions.lock", "copy.pkr.hcl", "script", "disk.qcow2", workflow.GitLabRoot, workflow.GitLabJobs)
-	project.Env = append(s.env, "PATH="+top+":"+os.Getenv("PATH"), "OS_CLIENT_CONFIG_FILE=")
+	project.Env = append(slices.Clone(s.env), "PATH="+top+":"+os.Getenv("PATH"), "OS_CLIENT_CONFIG_FILE=")
 	project.Variables = map[string]map[string]string{
 		"*":                  {"NODEKILN_CHANNEL": s.path("channel"), "NODEKILN_CLOUDS": "member"},
 		"node-images":        {"COSIGN_KEY": s.path("cosign.key"), "CLOUDS_YAML": releaseCloud.Get(t).CloudsYAML},

@@ -35,7 +35,7 @@ func (d *delivery) heeding(held map[string]holding, stages []stage) []stage {
 				step.Detail = "only for the next series to upgrade from"
 				return step, err
 			case s.name == "scan" && asksForScan(img):
-				return d.scanKept(ctx, img, listed.SHA256)
+				return d.scanKept(ctx, listed.SHA256)
 			case s.name == "promote":
 				return d.keep(ctx, s.Place, h)
 			default:
@@ -57,7 +57,7 @@ func (d *delivery) keep(ctx context.Context, in Place, h holding) (Step, error) 
 }
 
 // scanKept judges a listed build by its SBOM in the channel, or in out/.
-func (d *delivery) scanKept(ctx context.Context, img catalog.Image, sha256 string) (Step, error) {
+func (d *delivery) scanKept(ctx context.Context, sha256 string) (Step, error) {
 	listed, err := d.listedBefore(ctx)
 	b, found := slice.Find(listed.Builds, func(b *survey.Build) bool { return b.SHA256 == sha256 })
 	if !found {
