@@ -34,8 +34,8 @@ type inapplicable string
 
 func (why inapplicable) Error() string { return string(why) }
 
-// pollInterval is no shorter because every look takes CPU time from an emulated guest.
-const pollInterval = time.Second
+// pollInterval is long because every look takes CPU time from an emulated guest.
+const pollInterval = 2 * time.Second
 
 // waitFor tries until it has no error or a permanent one.
 func waitFor(ctx context.Context, try func() error) error { return poll.Until(ctx, pollInterval, try) }

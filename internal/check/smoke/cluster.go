@@ -383,8 +383,6 @@ func userData(values manifests.SmokeValues, keys secrets) ([]byte, error) {
 			patch := render("static-pod.patch.yaml")
 			files = append(files, rootFile("/run/kubeadm/patches/"+values.Name+".yaml", "0640", patch))
 		}
-		patch := render("coredns-ready.patch.yaml")
-		files = append(files, rootFile("/run/kubeadm/patches/corednsdeployment.yaml", "0640", patch))
 	}
 	var hostKeys []string
 	if !values.Adopted { // whose server may ask for any kind
