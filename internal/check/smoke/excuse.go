@@ -31,6 +31,7 @@ func (c *cluster) excuse(ctx context.Context, check string, failure error) error
 			if why != nil && consoleFault(console) == nil {
 				return why
 			}
+		case errors.Is(why, runner.ErrCrowded) && !timedOut.MatchString(failure.Error()):
 		case !isEvident(failure, console):
 			return fmt.Errorf("%w\nsmoke check %q then ended with: %w\n"+
 				"that may not be the image's fault, and is not recorded against it; "+
@@ -46,6 +47,8 @@ type evidentError struct{ error }
 func (e evidentError) Unwrap() error { return e.error }
 
 func evident(err error) error { return evidentError{err} }
+
+var timedOut = regexp.MustCompile(`(?i)timed out|timeout|deadline exceeded|gave up after`)
 
 // gaveUpWaiting matches the symptoms that a sound machine shows too, if it is slow enough.
 var gaveUpWaiting = regexp.MustCompile(

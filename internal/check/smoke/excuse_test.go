@@ -1,6 +1,7 @@
 package smoke
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,10 +15,13 @@ import (
 )
 
 // starved is a machine on a host that is too busy.
-type starved struct{ onlyConsole }
+type starved struct {
+	onlyConsole
+	why error
+}
 
-func (*starved) Excuse(context.Context) error { return runner.ErrStarved }
-func (*starved) Stop()                        {}
+func (s *starved) Excuse(context.Context) error { return cmp.Or(s.why, runner.ErrStarved) }
+func (*starved) Stop()                          {}
 
 func starvedCluster(t *testing.T, console string) *cluster {
 	m := &machine{Guest: &runner.Guest{Machine: &starved{}}}
@@ -60,6 +64,18 @@ func TestABusyHostExcusesOnlyWhatSlownessCanCause(t *testing.T) {
 		} else {
 			expect.OK(t, err)
 		}
+	}
+}
+
+func TestCrowdingExcusesOnlyATimeout(t *testing.T) {
+	for failure, want := range map[string]artifact.Outcome{
+		"error patching Node: request canceled (Client.Timeout exceeded while awaiting headers)": artifact.Skipped,
+		"the workload became unavailable: no pod is Ready":                                       artifact.Failed,
+	} {
+		r, on := newCheckRecorder(time.Hour), starvedCluster(t, "")
+		on.machines[0].Machine = &starved{why: runner.ErrCrowded}
+		r.run(t.Context(), on, "", endingIn("upgrade", errors.New(failure)))
+		expect.Equal(t, failure, r.results[0].Result, want)
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 
 // Machines have starved if, within some window, they have gone without minLoss of CPU time, and have had less than
 // minShare of what they asked for. A guest that hangs or idles asks for little, and so cannot starve.
-// What a larger suite asks beyond enoughCores does not count, since it passes on that many.
+// What a larger suite asks beyond enoughCores counts only as crowding, since it often passes on that many.
 const (
 	window      = time.Minute
 	minLoss     = 15 * time.Second
@@ -39,9 +39,15 @@ type reading struct {
 type supply struct{ span, had, wanted time.Duration }
 
 func (r reading) since(start reading) supply {
+	s := r.allSince(start)
+	s.wanted = min(s.wanted, enoughCores*s.span)
+	return s
+}
+
+func (r reading) allSince(start reading) supply {
 	span, ran := r.at.Sub(start.at), r.ran-start.ran
 	stolen := float64(r.stolen-start.stolen) / float64(max(1, r.busy+r.stolen-start.busy-start.stolen))
-	return supply{span, time.Duration(float64(ran) * (1 - stolen)), min(ran+r.waited-start.waited, enoughCores*span)}
+	return supply{span, time.Duration(float64(ran) * (1 - stolen)), ran + r.waited - start.waited}
 }
 
 func (s supply) loss() time.Duration { return s.wanted - s.had }
@@ -79,8 +85,8 @@ func (m *meter) follow(pid int, threads []int, done <-chan struct{}) {
 	}
 }
 
-// read takes a reading, and returns the worst supply so far.
-func (m *meter) read() supply {
+// read takes a reading.
+func (m *meter) read() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	stat, _ := os.ReadFile("/proc/stat")
@@ -94,7 +100,6 @@ func (m *meter) read() supply {
 		now.ran, now.waited = now.ran+m.threads[file].ran, now.waited+m.threads[file].waited
 	}
 	m.add(now)
-	return m.worst
 }
 
 // add keeps the newest reading that is too old, since a host can be so busy that we miss our own turn.
@@ -117,10 +122,20 @@ func parseHostTime(stat string) hostTime {
 }
 
 func (m *meter) excuse() error {
-	s := m.read()
+	m.read()
+	return m.judge()
+}
+
+func (m *meter) judge() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	s, why := m.worst, runner.ErrStarved
+	if !s.starves() {
+		s, why = m.recent[len(m.recent)-1].allSince(m.recent[0]), runner.ErrCrowded
+	}
 	if !s.starves() {
 		return nil
 	}
-	return fmt.Errorf("%w: for %.0f s its machines had %.1f cores, where they needed %.1f", runner.ErrStarved,
+	return fmt.Errorf("%w: for %.0f s its machines had %.1f cores, where they needed %.1f", why,
 		s.span.Seconds(), s.had.Seconds()/s.span.Seconds(), s.wanted.Seconds()/s.span.Seconds())
 }

@@ -2,10 +2,12 @@ package qemu
 
 import (
 	"context"
+	"errors"
 	"regexp"
 	"testing"
 	"time"
 
+	"github.com/nodekiln/nodekiln/internal/check/smoke/runner"
 	"github.com/nodekiln/nodekiln/test/expect"
 )
 
@@ -21,6 +23,7 @@ func TestStarvingIsToldFromIdlingAndFromHardWork(t *testing.T) {
 	}{
 		"idle cores":                    {[]phase{{300, 1.9, 0.1, 0}}, false},
 		"one rival on two cores":        {[]phase{{300, 1.33, 0.67, 0}}, false},
+		"three CPUs on two idle cores":  {[]phase{{300, 1.9, 1.1, 0}}, false},
 		"six CPUs on two idle cores":    {[]phase{{300, 1.9, 4.1, 0}}, false},
 		"a hung guest on a busy host":   {[]phase{{300, 0.03, 0.15, 0}}, false},
 		"a short burst of other work":   {[]phase{{60, 1.9, 0, 0}, {8, 0.4, 1.6, 0}, {60, 1.9, 0, 0}}, false},
@@ -42,6 +45,7 @@ func TestStarvingIsToldFromIdlingAndFromHardWork(t *testing.T) {
 			}
 		}
 		expect.Equal(t, name, m.worst.starves(), c.starved)
+		expect.Equal(t, name+": crowded", errors.Is(m.judge(), runner.ErrCrowded), name == "six CPUs on two idle cores")
 		expect.Equal(t, name+": few readings are kept", len(m.recent) <= 62, true)
 	}
 }

@@ -5,6 +5,7 @@ package runner
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net"
 	"net/netip"
 	"regexp"
@@ -27,6 +28,8 @@ var (
 	ErrPoweredOff = errors.New("the machine powered itself off")
 	// ErrStarved is the excuse of machines that have had too little CPU time. It covers only what slowness can cause.
 	ErrStarved = errors.New("the host is too busy for the test")
+	// ErrCrowded is that of machines that take the time from one another. It covers only what has timed out.
+	ErrCrowded = fmt.Errorf("%w, whose machines compete for its cores", ErrStarved)
 )
 
 // Lines on the console that the test and its runners both know.
