@@ -13,7 +13,7 @@ import (
 // withBoots adds to the suite base the ways in which OpenStack boots a node, if the runner makes the network.
 // The control plane has a config drive and a static address. A second machine has the metadata service and DHCP,
 // and joins no cluster. It boots beside the first, and is looked at while kubeadm runs there.
-func (c *cluster) withBoots(base []step) (steps []step) {
+func (c *cluster) withBoots(base []step) []step {
 	if c.provider.Info().Network == nil {
 		return base
 	}
@@ -35,10 +35,7 @@ func (c *cluster) withBoots(base []step) (steps []step) {
 			"the kernel does not show the firmware's variables, or this host's OVMF has no keys",
 			"use a kernel with efivarfs, and the package ovmf of Debian or Ubuntu"}}}
 	}
-	for _, s := range base {
-		steps = append(append(steps, in(s.suite, before[s.name]...)...), s)
-	}
-	return steps
+	return insertChecks(base, before)
 }
 
 var (

@@ -17,7 +17,7 @@ import (
 
 // withNode adds to the suite base a check for each promise and setting in the image's record.
 // Those that need no cluster come while kubeadm runs.
-func (c *cluster) withNode(base []step) (steps []step) {
+func (c *cluster) withNode(base []step) []step {
 	before := map[string][]check{}
 	for _, p := range promises {
 		if slices.Contains(c.from.Promises, p.name) && (!p.ownHardware || !c.provider.Info().Foreign) {
@@ -28,10 +28,7 @@ func (c *cluster) withNode(base []step) (steps []step) {
 	}
 	early, late := c.settingChecks()
 	before["bootstrap"], before["pod"] = append(before["bootstrap"], early...), append(before["pod"], late...)
-	for _, s := range base {
-		steps = append(append(steps, in(s.suite, before[s.name]...)...), s)
-	}
-	return steps
+	return insertChecks(base, before)
 }
 
 // promise is how to look at one thing that the builder sets up in every node.

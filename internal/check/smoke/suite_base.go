@@ -54,6 +54,14 @@ func baseSuite(c *cluster) []step {
 	))))
 }
 
+// insertChecks puts checks before the steps that they are listed under.
+func insertChecks(base []step, before map[string][]check) (steps []step) {
+	for _, s := range base {
+		steps = append(append(steps, in(s.suite, before[s.name]...)...), s)
+	}
+	return steps
+}
+
 func (c *cluster) checkBoot(ctx context.Context) (string, error) {
 	m, err := c.boot(role{suite: artifact.BaseSuite, name: "control-plane", controlPlane: true, static: true}, c.from)
 	if err == nil {

@@ -6,7 +6,7 @@ type TaggedDisk struct {
 	Size int64
 }
 
-// A runner that builds its own machines gives both to each control plane whose image promises links for them.
+// A runner that builds its own machines gives both to control planes and idle ones, if the image promises links.
 // Nova names a volume by its serial number, and a flavor's local disk only by its address.
 var (
 	Volume    = TaggedDisk{"volume", 256 << 20}
