@@ -81,6 +81,7 @@ type SmokeValues struct {
 	Emulated        bool // for the files that a machine takes once it finds that it is
 	Adopted         bool // whether the disk may lack images, so that kubeadm must wait for them
 	Addons          bool // whether the cluster will get any, which may need every controller
+	CollectsStats   bool // whether its containerd does so unasked, and is set up as nodekiln does it
 
 	Endpoint     string   // the address that stands for the control plane's load balancer
 	Token        string   // with which machines join

@@ -4,3 +4,10 @@ echo 24000000 > /sys/kernel/debug/sched/base_slice_ns || true
 echo NO_WAKEUP_PREEMPTION > /sys/kernel/debug/sched/features || true
 # Go's programs collect garbage a dozen times while they start. Containers do not inherit this.
 systemctl set-environment GOGC=400 || true
+<%- if .CollectsStats %>
+# containerd would ask every container for its use of CPU each second, which is a quarter of an idle node's work.
+# A drop-in may not be newer than the configuration, and Magnum's is of version 2.
+! grep -q ^version /etc/containerd/config.toml ||
+  printf '%s\n' 'version = 2' '[plugins."io.containerd.cri.v1.runtime"]' 'stats_collect_period = "1m"' \
+    > /etc/containerd/conf.d/smoke.toml
+<%- end %>

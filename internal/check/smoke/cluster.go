@@ -301,6 +301,9 @@ func (c *cluster) valuesFor(img artifact.Image) (manifests.SmokeValues, error) {
 	if version.Minor() < 31 {
 		values.KubeadmAPI = "v1beta3"
 	}
+	if containerd, err := semver.NewVersion(img.Inputs.Versions().Containerd); err == nil && !values.Adopted {
+		values.CollectsStats = !containerd.LessThan(semver.New(2, 3, 0, "", ""))
+	}
 	// The machine of an adopted disk names its own pause image.
 	if values.Pause == "" && !values.Adopted || !imageName.MatchString(values.Pause+values.ImageRepository) {
 		return values, fmt.Errorf("%s: bad pause image %q or image repository %q; build the image again",
@@ -337,6 +340,10 @@ func rootFile(path, permissions, content string) file {
 // sshdConfig is for a hardened image, which may forbid our account or the tunnel to the API server.
 const sshdConfig = "Match User %[1]s\n  AllowUsers %[1]s\n  AllowGroups *\n" +
 	"  AllowTcpForwarding local\n  DisableForwarding no\nMatch all\n"
+
+func ifEmulated(script string) string {
+	return "if [ $(systemd-detect-virt) = qemu ]; then\n" + script + "\nfi"
+}
 
 // userData has the form that Cluster API's kubeadm bootstrap provider gives a machine.
 func userData(values manifests.SmokeValues, keys secrets) ([]byte, error) {
@@ -375,7 +382,6 @@ func userData(values manifests.SmokeValues, keys secrets) ([]byte, error) {
 	}
 	// No cloud says beforehand whether it emulates. So each machine gets the relief, and takes it if it is.
 	values.Emulated = true
-	ifEmulated := func(script string) string { return "if [ $(systemd-detect-virt) = qemu ]; then\n" + script + "\nfi" }
 	bootCmd = append(bootCmd, ifEmulated(render("emulation.sh")))
 	files = append(files, rootFile(config+".emulated", "0640", render(template)))
 	if values.ControlPlane {

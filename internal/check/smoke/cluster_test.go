@@ -12,6 +12,7 @@ import (
 
 	"gopkg.in/yaml.v3"
 
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/manifests"
 	"github.com/nodekiln/nodekiln/test/expect"
 )
@@ -63,6 +64,22 @@ func TestUserDataIsAsClusterAPIWritesIt(t *testing.T) {
 		roots.AppendCertsFromPEM([]byte(content["/etc/kubernetes/pki/ca.crt"]))
 		_, err = keys.admin.Certificates[0].Leaf.Verify(x509.VerifyOptions{Roots: roots, KeyUsages: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth}})
 		expect.OK(t, err)
+	}
+}
+
+// In containerd 1.7 a drop-in can replace a plugin's whole table, and another maker's disk may read none.
+func TestOnlyAContainerdThatCollectsStatsIsSlowedDown(t *testing.T) {
+	for _, c := range []struct {
+		version string
+		adopted *artifact.Adoption
+		want    bool
+	}{{"2.3.2", nil, true}, {"3.0.0", nil, true}, {"2.2.1", nil, false}, {"1.7.24", nil, false}, {"2.3.2", &artifact.Adoption{}, false}} {
+		img := testImage()
+		img.Adopted, img.Inputs.Components = c.adopted, []artifact.Component{{Name: "containerd", Version: c.version}}
+		cluster := clusterOf(t, img)
+		text, err := userData(cluster.values, cluster.keys)
+		expect.OK(t, err)
+		expect.Equal(t, "a drop-in for "+c.version, strings.Contains(string(text), "stats_collect_period"), c.want)
 	}
 }
 

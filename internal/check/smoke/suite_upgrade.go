@@ -56,7 +56,7 @@ func (u *upgrade) checks() []step {
 			"this release's kubeadm, etcd or API server does not join the older cluster",
 			"run `nodekiln check upgrade` on the two versions, and " + fixNew}},
 		check{"new-control-plane-network", 6 * time.Minute, of(&u.plane, u.checkNetwork), noNetwork},
-		check{"old-control-plane-drain", 6 * time.Minute, of(&u.plane, u.checkDrain), noDrain},
+		check{"old-control-plane-drain", 6 * time.Minute, of(&u.plane, u.checkFirstDrain), noDrain},
 		check{"old-control-plane-removal", 6 * time.Minute, of(&u.plane, u.checkHandOver), advice{
 			"the new control plane does not carry the cluster alone", fixNew}},
 		check{"new-worker", 10 * time.Minute, of(&u.worker, u.checkJoin), advice{
@@ -151,11 +151,24 @@ func (u *upgrade) putInService(ctx context.Context, m *machine) error {
 }
 
 func (u *upgrade) checkNewMachines(ctx context.Context) (seen string, err error) {
+	if err := u.limitOlder(ctx, "5%"); err != nil {
+		return "", err
+	}
 	if u.plane.new, u.worker.new, err = u.bootBoth(ctx, "new", u.to); err != nil {
 		return "", err
 	}
 	return "two machines run " + u.to.Describe(),
 		errors.Join(u.giveAliases(ctx, u.plane.new), u.giveAliases(ctx, u.worker.new))
+}
+
+// limitOlder sets the share of a CPU, or with "" lifts it, for the older machines' kubelet and containerd, if emulated.
+// Those have nothing to do until the first drain, but their polling would take the core that the new machines need.
+func (u *upgrade) limitOlder(ctx context.Context, share string) error {
+	script := ifEmulated("for unit in kubelet containerd; do systemctl set-property --runtime $unit CPUQuota=" +
+		share + "; done")
+	_, onPlane := u.plane.old.Run(ctx, script)
+	_, onWorker := u.worker.old.Run(ctx, script)
+	return errors.Join(onPlane, onWorker)
 }
 
 func (u *upgrade) giveAliases(ctx context.Context, m *machine) error {
@@ -288,6 +301,13 @@ func (u *upgrade) checkNetwork(ctx context.Context, r *replacement) (string, err
 	}
 	return fmt.Sprintf("%s reaches a pod on %s, which reaches the workload", r.old.node(), r.new.node()),
 		u.putInService(ctx, r.new)
+}
+
+func (u *upgrade) checkFirstDrain(ctx context.Context, r *replacement) (string, error) {
+	if err := u.limitOlder(ctx, ""); err != nil {
+		return "", err
+	}
+	return u.checkDrain(ctx, r)
 }
 
 func (u *upgrade) checkDrain(ctx context.Context, r *replacement) (string, error) {
