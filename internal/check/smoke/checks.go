@@ -223,6 +223,8 @@ type diagnosedError struct {
 	certain bool // no log can better it
 }
 
+func (d diagnosedError) Unwrap() error { return d.error }
+
 func withAdvice(err error, a advice) error { return diagnosedError{err, a, false} }
 
 // fatal is for a failure that no wait will end.

@@ -48,6 +48,7 @@ func (e evidentError) Unwrap() error { return e.error }
 
 func evident(err error) error { return evidentError{err} }
 
+// timedOut matches a failure's text, since most timeouts are told by a program in the guest.
 var timedOut = regexp.MustCompile(`(?i)timed out|timeout|deadline exceeded|gave up after`)
 
 // gaveUpWaiting matches the symptoms that a sound machine shows too, if it is slow enough.
@@ -59,7 +60,6 @@ var gaveUpWaiting = regexp.MustCompile(
 func isEvident(failure error, console string) bool {
 	known, _ := errors.AsType[diagnosedError](failure)
 	_, line := explain(slices.Concat(fatalSymptoms, logSymptoms), failure.Error()+"\n"+console)
-	return errors.As(errors.Join(failure, known.error), new(evidentError)) ||
-		errors.Is(failure, runner.ErrPoweredOff) || known.advice == notPrePulled ||
-		line != "" && !gaveUpWaiting.MatchString(line)
+	return errors.As(failure, new(evidentError)) || errors.Is(failure, runner.ErrPoweredOff) ||
+		known.advice == notPrePulled || line != "" && !gaveUpWaiting.MatchString(line)
 }

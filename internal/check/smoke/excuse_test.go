@@ -79,6 +79,15 @@ func TestCrowdingExcusesOnlyATimeout(t *testing.T) {
 	}
 }
 
+// As on Nova's worker, whose failure to come up has advice of its own.
+func TestAdviceHidesNoExcuse(t *testing.T) {
+	for _, why := range []error{runner.ErrImpostor, runner.ErrNoAlgorithm} {
+		r, on := newCheckRecorder(time.Hour), &cluster{}
+		r.run(t.Context(), on, "", endingIn("join", withAdvice(why, slowHost)))
+		expect.Equal(t, why.Error(), r.results[0].Result, artifact.Skipped)
+	}
+}
+
 func TestStarvingLaterHidesNoFailure(t *testing.T) {
 	r, c := newCheckRecorder(time.Hour), starvedCluster(t, "")
 	r.run(t.Context(), c, "", endingIn("join", evident(errors.New("wrong"))))
