@@ -95,7 +95,7 @@ func (m *migration) compare(builds []build, images []catalog.Image) {
 		}
 		b := builds[i]
 		alone, _ := tryAlone(b.version, b.settings) // each setting has been tried
-		for _, t := range append(translations(), nodeTranslations()...) {
+		for _, t := range allTranslations() {
 			if got, want := t.of(img), t.of(alone); !slices.Equal(got, want) {
 				m.omit(b.file, t.variable,
 					fmt.Sprintf("it differs from its series or variant, so %s has %s %s and not %s",
@@ -301,11 +301,11 @@ func common(builds []build) settings {
 	return shared
 }
 
-// beyond leaves out what is inherited. That goes for the items of a list too, since most lists add up.
+// beyond leaves out what is inherited. That goes for the items of a list too, if the levels' lists add up.
 func (s settings) beyond(inherited settings) settings {
 	rest := settings{}
 	for key, words := range s {
-		if key == "ntp_servers" && !slices.Equal(words, inherited[key]) {
+		if replaces(key) && !slices.Equal(words, inherited[key]) {
 			rest[key] = words
 		} else if words = slice.Without(words, inherited[key]); len(words) > 0 {
 			rest[key] = words
@@ -356,12 +356,12 @@ func (l levels) render(endOfLife func(series string) (time.Time, bool)) ([]byte,
 }
 
 func (s settings) into(node *yaml.Node) *yaml.Node {
-	for _, t := range append(translations(), nodeTranslations()...) {
+	for _, t := range allTranslations() {
 		switch words, inner := s[t.key], s.within(t.key); {
 		case inner != nil:
 			put(node, t.key, inner)
 		case len(words) == 0:
-		case t.list:
+		case t.shape != single:
 			put(node, t.key, sequence(words))
 		default:
 			put(node, t.key, text(words[0]))

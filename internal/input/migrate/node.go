@@ -21,10 +21,10 @@ func nodeTranslations() []translation {
 		return slice.Map(sortedKeys(values), func(key string) string { return key + "=" + values[key] })
 	}
 	return []translation{
-		{"storage", "extra_debs", true, nil, func(i catalog.Image) []string { return i.Storage }},
-		{"ntp_servers", "ntp_servers", true, nil, func(i catalog.Image) []string { return i.NTPServers }},
-		{"proxy", "https_proxy", false, nil, func(i catalog.Image) []string { return i.Proxy.Environment() }},
-		{"kubelet", kubeletArgs, false, nil, kubelet},
+		{"storage", "extra_debs", addedList, nil, func(i catalog.Image) []string { return i.Storage }},
+		{"ntp_servers", "ntp_servers", wholeList, nil, func(i catalog.Image) []string { return i.NTPServers }},
+		{"proxy", "https_proxy", single, nil, func(i catalog.Image) []string { return i.Proxy.Environment() }},
+		{"kubelet", kubeletArgs, single, nil, kubelet},
 	}
 }
 

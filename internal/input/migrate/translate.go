@@ -17,9 +17,25 @@ import (
 // translation is how one of the catalog's settings comes from image-builder's variables.
 type translation struct {
 	key, variable string
-	list          bool
+	shape         shape
 	from          func(value string) []string
 	of            func(catalog.Image) []string
+}
+
+// shape is that of a setting's value.
+type shape int
+
+const (
+	single    shape = iota
+	addedList       // to that of the level above
+	wholeList       // which replaces that one
+)
+
+func allTranslations() []translation { return append(translations(), nodeTranslations()...) }
+
+func replaces(key string) bool {
+	whole := func(t translation) bool { return t.key == key && t.shape == wholeList }
+	return slices.ContainsFunc(allTranslations(), whole)
 }
 
 func one(value string) []string { return []string{value} }
@@ -31,21 +47,21 @@ func translations() []translation {
 	}
 	exact := func(value string) []string { return one(strings.TrimPrefix(strings.ToLower(value), "v")) }
 	return []translation{
-		{"os", "build_name", false, one, func(i catalog.Image) []string { return one(i.OS) }},
-		{"containerd", "containerd_version", false, exact, func(i catalog.Image) []string { return one(i.Containerd) }},
-		{"runc", "runc_version", false, exact, func(i catalog.Image) []string { return one(i.Runc) }},
-		{"cni", "kubernetes_cni_semver", false, version, func(i catalog.Image) []string { return one(i.CNI) }},
-		{"crictl", "crictl_version", false, exact, func(i catalog.Image) []string { return one(i.Crictl) }},
-		{"image_repository", "kubernetes_container_registry", false, one,
+		{"os", "build_name", single, one, func(i catalog.Image) []string { return one(i.OS) }},
+		{"containerd", "containerd_version", single, exact, func(i catalog.Image) []string { return one(i.Containerd) }},
+		{"runc", "runc_version", single, exact, func(i catalog.Image) []string { return one(i.Runc) }},
+		{"cni", "kubernetes_cni_semver", single, version, func(i catalog.Image) []string { return one(i.CNI) }},
+		{"crictl", "crictl_version", single, exact, func(i catalog.Image) []string { return one(i.Crictl) }},
+		{"image_repository", "kubernetes_container_registry", single, one,
 			func(i catalog.Image) []string { return one(i.ImageRepository) }},
-		{"disk_size", "disk_size", false, diskSize,
+		{"disk_size", "disk_size", single, diskSize,
 			func(i catalog.Image) []string { return one(strconv.FormatInt(i.DiskSize>>20, 10) + "MiB") }},
-		{"format", "format", false, one, func(i catalog.Image) []string { return one(i.Format) }},
-		{"packages", "extra_debs", true, words,
+		{"format", "format", single, one, func(i catalog.Image) []string { return one(i.Format) }},
+		{"packages", "extra_debs", addedList, words,
 			func(i catalog.Image) []string { return slices.Sorted(slices.Values(i.Packages)) }},
-		{"kernel_args", "extra_kernel_boot_params", true, words,
+		{"kernel_args", "extra_kernel_boot_params", addedList, words,
 			func(i catalog.Image) []string { return i.KernelArgs }},
-		{"images", "additional_registry_images_list", true, references, prePulled},
+		{"images", "additional_registry_images_list", addedList, references, prePulled},
 	}
 }
 
