@@ -70,7 +70,7 @@ func (o *smokeOptions) run(ctx context.Context) (err error) {
 	var results [2]smokeResult
 	for i, program := range []string{"nodekiln", firstRelease} {
 		if err := progress.Step(ctx, "smoke test by "+program, func() (err error) {
-			results[i], err = b.timeSmoke(ctx, program)
+			results[i], err = b.timeSmoke(ctx, program, 2)
 			return err
 		}); err != nil {
 			return err
@@ -123,7 +123,8 @@ func copyImage(from, to artifact.Dir) error {
 		host.Copy(from.File(artifact.ImageFile), to.File(artifact.ImageFile), 0o644))
 }
 
-func (w workspace) timeSmoke(ctx context.Context, program string) (r smokeResult, err error) {
+// timeSmoke repeats a run that an emulated kernel's crash has lengthened, up to so many times.
+func (w workspace) timeSmoke(ctx context.Context, program string, repeats int) (r smokeResult, err error) {
 	out := w.file("out-" + program)
 	dir := artifact.In(out, smokeImage)
 	if err := errors.Join(os.RemoveAll(out), copyImage(artifact.In(w.file("out"), smokeImage), dir)); err != nil {
@@ -134,9 +135,11 @@ func (w workspace) timeSmoke(ctx context.Context, program string) (r smokeResult
 		return r, err
 	}
 	record, err := dir.Smoke()
-	if crash := record.Run(artifact.BaseSuite).RepeatedAfter; crash != "" {
+	if crash := record.Run(artifact.BaseSuite).RepeatedAfter; crash != "" && repeats == 0 {
+		return r, fmt.Errorf("the emulated kernel keeps crashing: %s", crash)
+	} else if crash != "" {
 		progress.Warnf(ctx, "measuring %s again, since its emulated kernel crashed: %s", program, crash)
-		return w.timeSmoke(ctx, program)
+		return w.timeSmoke(ctx, program, repeats-1)
 	}
 	r.checks = record.Checks
 	return r, err
