@@ -124,7 +124,7 @@ func (b *Builder) build(ctx context.Context, j *job, dir artifact.Dir, old artif
 		return artifact.Image{}, err
 	}
 	defer j.work.Remove()
-	if j.fetched, err = lock.Fetch(ctx, b.Client, j.Image, j.inputs); err != nil {
+	if j.stock, err = lock.Gather(ctx, b.Client, j.Image, j.inputs); err != nil {
 		return artifact.Image{}, err
 	}
 	defer os.Remove(evidence.Partial(dir))

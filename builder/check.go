@@ -160,7 +160,11 @@ func underscored(name string) string {
 // checkKubelet catches a mirror that serves one release under another's name, checksum and all.
 func (j *job) checkKubelet(ctx context.Context) error {
 	download, _ := j.download("kubelet")
-	text, err := sandbox.Ask(ctx, j.fetched.Paths[download.SHA256], j.work.File("kubelet"), "--version")
+	kubelet, err := j.stock.Path(ctx, download.SHA256)
+	if err != nil {
+		return err
+	}
+	text, err := sandbox.Ask(ctx, kubelet, j.work.File("kubelet"), "--version")
 	if errors.Is(err, sandbox.ErrUnavailable) {
 		return err
 	} else if err != nil {

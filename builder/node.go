@@ -36,12 +36,12 @@ import (
 // job is one build in progress.
 type job struct {
 	*recipe
-	fetched lock.Fetched
-	cache   string
-	tools   []artifact.Tool
-	work    *scratch.Dir
-	log     io.Writer
-	packs   *pack.Cache
+	stock lock.Stock
+	cache string
+	tools []artifact.Tool
+	work  *scratch.Dir
+	log   io.Writer
+	packs *pack.Cache
 }
 
 // run writes the disk to path, and returns the packages that it has. It shows look the finished root file
@@ -50,7 +50,7 @@ func (j *job) run(
 	ctx context.Context, path string, look func(context.Context, ext4.FS) error,
 ) (packages []artifact.Package, file artifact.File, err error) {
 	j.packs = &pack.Cache{
-		Dir: j.cache, Work: j.work.Path, Paths: j.fetched.Paths,
+		Dir: j.cache, Work: j.work.Path, Downloads: j.stock,
 		Compression: j.file().Compression, Revision: j.revision,
 	}
 	defer j.packs.Close()
@@ -59,7 +59,9 @@ func (j *job) run(
 	ctx, stop := context.WithCancel(ctx)
 	defer ahead.Wait()
 	defer stop()
-	ahead.Go(func() { j.packs.Prepare(ctx, append(j.componentPacks(), j.storeOptions().Downloads(j.fetched)...)) })
+	ahead.Go(func() {
+		j.packs.Prepare(ctx, append(j.componentPacks(), j.storeOptions().Downloads(j.stock.Images)...))
+	})
 
 	if err := j.checkKubelet(ctx); err != nil {
 		return nil, file, err
@@ -144,7 +146,7 @@ func (j *job) addImagesAndBoot(ctx context.Context, root ext4.FS, data nodeData)
 		}
 		options := j.storeOptions()
 		options.Work, options.Packs = j.work.Path, j.packs
-		return imagestore.Write(ctx, editor, j.fetched, options)
+		return imagestore.Write(ctx, editor, j.stock.Images, options)
 	})
 }
 

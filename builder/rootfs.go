@@ -290,12 +290,16 @@ func (j *job) install(ctx context.Context) (*system, error) {
 		return nil, err
 	}
 	for _, p := range j.inputs.System.Packages {
-		if err := linkOrCopy(j.fetched.Paths[p.SHA256], tree.file("in/debs/"+debName(p))); err != nil {
+		deb, err := j.stock.Path(ctx, p.SHA256)
+		if err == nil {
+			err = linkOrCopy(deb, tree.file("in/debs/"+debName(p)))
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
 	if base, ok := j.download("base"); ok {
-		err = j.installOnBase(ctx, tree, j.fetched.Paths[base.SHA256])
+		err = j.installOnBase(ctx, tree, base)
 	} else {
 		err = j.bootstrap(ctx, tree)
 	}
@@ -366,7 +370,7 @@ func (j *job) seed(ctx context.Context, tree *rootfs, first ...entry) error {
 
 // bootstrap installs from an archive that holds the locked packages and nothing else.
 func (j *job) bootstrap(ctx context.Context, tree *rootfs) error {
-	if err := j.writeIndex(ctx, tree.file("in/debs/Packages")); err != nil {
+	if err := j.writeIndex(ctx, tree.file("in/debs")); err != nil {
 		return err
 	}
 	var mergedUsr []entry
@@ -392,13 +396,14 @@ func (j *job) bootstrap(ctx context.Context, tree *rootfs) error {
 	return tree.chroot(ctx, "sh", "-c", script("after-bootstrap.sh"))
 }
 
-func (j *job) writeIndex(ctx context.Context, path string) error {
+func (j *job) writeIndex(ctx context.Context, debs string) error {
 	stanzas := make([][]byte, len(j.inputs.System.Packages))
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.NumCPU())
 	for i, p := range j.inputs.System.Packages {
 		group.Go(func() error {
-			control, err := host.Output(ctx, host.Command(ctx, "dpkg-deb", "--field", "--", j.fetched.Paths[p.SHA256]))
+			deb := filepath.Join(debs, debName(p))
+			control, err := host.Output(ctx, host.Command(ctx, "dpkg-deb", "--field", "--", deb))
 			if err != nil {
 				return fmt.Errorf("reading the package %s: %w", p.Name, err)
 			}
@@ -410,7 +415,7 @@ func (j *job) writeIndex(ctx context.Context, path string) error {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	return os.WriteFile(path, bytes.Join(stanzas, nil), 0o644)
+	return os.WriteFile(filepath.Join(debs, "Packages"), bytes.Join(stanzas, nil), 0o644)
 }
 
 func linkOrCopy(from, to string) error {
@@ -437,7 +442,11 @@ func openBase(ctx context.Context, disk, osName, work string) (diskimage.Disk, e
 }
 
 // installOnBase takes the base disk's files, not its partitions: every image has the same layout.
-func (j *job) installOnBase(ctx context.Context, tree *rootfs, disk string) error {
+func (j *job) installOnBase(ctx context.Context, tree *rootfs, download lock.Download) error {
+	disk, err := j.stock.Path(ctx, download.SHA256)
+	if err != nil {
+		return err
+	}
 	base, err := openBase(ctx, disk, j.OS, tree.dir)
 	if err != nil {
 		return err

@@ -94,7 +94,7 @@ func adopted(t *testing.T, root files, pulled images) artifact.Dir {
 	expect.OK(t, err)
 	fetched := pulled.fetched(t)
 	options := imagestore.Options{Date: fs.Time, Work: fs.Work, Packs: madeup.Packs(t, fetched.Paths)}
-	expect.OK(t, imagestore.Write(t.Context(), editor, fetched, options))
+	expect.OK(t, imagestore.Write(t.Context(), editor, fetched.Images, options))
 	root = maps.Clone(root)
 	root["usr/bin/kubeadm"], root["usr/bin/kubelet"] = kubernetes("kubeadm"), kubernetes("kubelet")
 	root.each(func(h *tar.Header, content string) { expect.OK(t, editor.Add(h, strings.NewReader(content))) })

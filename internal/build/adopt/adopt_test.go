@@ -179,7 +179,7 @@ func TestPrePulledImagesNameTheRepository(t *testing.T) {
 	fetched.Images = []oci.Image{{Ref: ref, Target: manifest, Manifest: manifest, Config: config, Layers: []v1.Descriptor{layer}}}
 	file := nodeDisk(t, nil, func(e *ext4.Editor) {
 		options := imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir(), Packs: madeup.Packs(t, fetched.Paths)}
-		expect.OK(t, imagestore.Write(t.Context(), e, fetched, options))
+		expect.OK(t, imagestore.Write(t.Context(), e, fetched.Images, options))
 	})
 	record, _, err := Adopt(t.Context(), file, t.TempDir(), Options{Cache: t.TempDir(), ImageRepository: "other.example"})
 	expect.OK(t, err)

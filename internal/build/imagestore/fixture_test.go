@@ -105,7 +105,7 @@ func (c *cache) add(ref string, layers ...[]byte) *cache {
 
 func (c *cache) try(unpackedOnly ...string) (memory, error) {
 	tree := memory{}
-	return tree, Write(c.t.Context(), tree, c.Set, Options{Date: time.Unix(1e9, 0), Work: c.t.TempDir(), UnpackedOnly: unpackedOnly, Packs: madeup.Packs(c.t, c.Paths)})
+	return tree, Write(c.t.Context(), tree, c.Images, Options{Date: time.Unix(1e9, 0), Work: c.t.TempDir(), UnpackedOnly: unpackedOnly, Packs: madeup.Packs(c.t, c.Paths)})
 }
 
 func (c *cache) write(unpackedOnly ...string) memory {

@@ -48,7 +48,7 @@ type Tree interface {
 
 type store struct {
 	Options
-	oci.Set
+	images    []oci.Image
 	tree      Tree
 	blobs     []*blob
 	snapshots []*snapshot
@@ -64,7 +64,7 @@ type blob struct {
 type Options struct {
 	Date  time.Time   // of every record
 	Work  string      // a folder for temporary files
-	Packs *pack.Cache // has the layers
+	Packs *pack.Cache // has the blobs
 	// UnpackedOnly names the images whose compressed layers are left out, as with containerd's
 	// discard_unpacked_layers. They run, but cannot be exported or unpacked for another snapshotter.
 	UnpackedOnly []string
@@ -72,9 +72,9 @@ type Options struct {
 	Pinned []string
 }
 
-// Write adds the fetched images to tree.
-func Write(ctx context.Context, tree Tree, fetched oci.Set, o Options) error {
-	s := &store{Options: o, Set: fetched, tree: tree}
+// Write adds the images to tree.
+func Write(ctx context.Context, tree Tree, images []oci.Image, o Options) error {
+	s := &store{Options: o, images: images, tree: tree}
 	for _, dir := range []*tar.Header{
 		directory(root, 0o700), directory(metadataDir, 0o711), directory(contentDir+"/ingest", 0o755),
 		directory(snapshotsDir, 0o700), directory(snapshotsDir+"/snapshots", 0o700),
@@ -83,7 +83,7 @@ func Write(ctx context.Context, tree Tree, fetched oci.Set, o Options) error {
 			return err
 		}
 	}
-	for _, image := range fetched.Images {
+	for _, image := range images {
 		if err := s.addImage(ctx, image); err != nil {
 			return fmt.Errorf("container image %s: %w", image.Ref, err)
 		}
@@ -100,8 +100,8 @@ func Write(ctx context.Context, tree Tree, fetched oci.Set, o Options) error {
 }
 
 // Downloads lists the packs that Write will ask for.
-func (o Options) Downloads(fetched oci.Set) (all []pack.Download) {
-	for _, image := range fetched.Images {
+func (o Options) Downloads(images []oci.Image) (all []pack.Download) {
+	for _, image := range images {
 		for _, layer := range image.Layers {
 			all = append(all, pack.Download{SHA256: layer.Digest.Hex, Archive: true})
 			if layer.Size >= largeBlob && !slices.Contains(o.UnpackedOnly, image.Ref) {
@@ -120,11 +120,15 @@ func (s *store) addBlob(ctx context.Context, b v1.Descriptor) error {
 	if b.Size >= largeBlob {
 		return s.Packs.AddFile(ctx, s.tree, h, b.Digest.Hex)
 	}
-	return s.tree.AddFile(&h, s.Paths[b.Digest.Hex])
+	file, err := s.Packs.Downloads.Path(ctx, b.Digest.Hex)
+	if err != nil {
+		return err
+	}
+	return s.tree.AddFile(&h, file)
 }
 
 func (s *store) addImage(ctx context.Context, image oci.Image) error {
-	diffIDs, err := readDiffIDs(s.Paths[image.Config.Digest.Hex])
+	diffIDs, err := s.readDiffIDs(ctx, image)
 	if err != nil {
 		return err
 	}
@@ -161,8 +165,12 @@ func (s *store) label(piece v1.Descriptor, key, value string) {
 	s.blobs = append(s.blobs, &blob{piece, map[string]string{key: value}})
 }
 
-func readDiffIDs(configPath string) ([]digest.Digest, error) {
-	f, err := os.Open(configPath)
+func (s *store) readDiffIDs(ctx context.Context, image oci.Image) ([]digest.Digest, error) {
+	file, err := s.Packs.Downloads.Path(ctx, image.Config.Digest.Hex)
+	if err != nil {
+		return nil, err
+	}
+	f, err := os.Open(file)
 	if err != nil {
 		return nil, err
 	}
@@ -234,7 +242,7 @@ func uvarint(n uint64) string { return string(binary.AppendUvarint(nil, n)) }
 func (s *store) metadata() []bucket {
 	ns := at("v1", namespace)
 	buckets := []bucket{at("v1").with(map[string]string{"version": varint(3)})}
-	for _, image := range s.Images {
+	for _, image := range s.images {
 		labels := map[string]string{"io.cri-containerd.image": "managed"}
 		if slices.Contains(s.Pinned, image.Ref) {
 			labels["io.cri-containerd.pinned"] = "pinned"

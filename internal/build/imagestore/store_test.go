@@ -181,9 +181,9 @@ func TestDownloadsAreAllThatWriteAsksFor(t *testing.T) {
 	c := newCache(t).add("example.org/kept:1", layer(t, regular("small")), large).add("example.org/unpacked:1", large[1024:])
 	c.Images[0].Layers[1], c.Images[1].Layers[0] = c.blob(large), c.blob(large[1024:])
 	o, tree := Options{Work: t.TempDir(), Packs: madeup.Packs(t, c.Paths), UnpackedOnly: []string{"example.org/unpacked:1"}}, memory{}
-	o.Packs.Prepare(t.Context(), o.Downloads(c.Set))
+	o.Packs.Prepare(t.Context(), o.Downloads(c.Images))
 	expect.Equal(t, "packs beforehand", len(pack.List(o.Packs.Dir)), 4)
-	expect.OK(t, Write(t.Context(), tree, c.Set, o))
+	expect.OK(t, Write(t.Context(), tree, c.Images, o))
 	expect.Equal(t, "packs afterwards", len(pack.List(o.Packs.Dir)), 4)
 	blob := tree[contentDir+"/blobs/sha256/"+c.Images[0].Layers[1].Digest.Hex]
 	if blob.Size != int64(len(large)) || blob.Mode != 0o444 || !bytes.HasPrefix(large, blob.content) {
@@ -194,7 +194,7 @@ func TestDownloadsAreAllThatWriteAsksFor(t *testing.T) {
 func TestOnlyPauseIsPinned(t *testing.T) {
 	c := newCache(t).add("example.org/pause:3.10", layer(t, regular("pause"))).add("example.org/app:1", layer(t, regular("app")))
 	work := t.TempDir()
-	expect.OK(t, Write(t.Context(), memory{}, c.Set, Options{Work: work, Packs: madeup.Packs(t, c.Paths), Pinned: []string{"example.org/pause:3.10"}}))
+	expect.OK(t, Write(t.Context(), memory{}, c.Images, Options{Work: work, Packs: madeup.Packs(t, c.Paths), Pinned: []string{"example.org/pause:3.10"}}))
 	db, err := bolt.Open(path.Join(work, "meta.db"), 0o600, nil)
 	expect.OK(t, err)
 	defer db.Close()

@@ -52,7 +52,7 @@ func (c *Client) Has(ctx context.Context, sum string) bool {
 	if err != nil {
 		return false
 	}
-	if seen, ok := c.verified.Load(sum); !ok || !unchanged(seen.(fs.FileInfo), info) {
+	if !c.isVerified(sum, info) {
 		got, err := artifact.HashFile(ctx, path)
 		if ctx.Err() != nil {
 			return false
@@ -68,16 +68,39 @@ func (c *Client) Has(ctx context.Context, sum string) bool {
 	return true
 }
 
+// Holds is Has without a look into the file. One that is known to be intact stays known.
+func (c *Client) Holds(sum string) bool {
+	info, err := os.Stat(c.Path(sum))
+	if err != nil || !digestForm.MatchString("sha256:"+sum) {
+		return false
+	}
+	if c.isVerified(sum, info) {
+		c.markUsed(sum)
+	} else {
+		c.touch(sum)
+	}
+	return true
+}
+
+func (c *Client) isVerified(sum string, now fs.FileInfo) bool {
+	seen, ok := c.verified.Load(sum)
+	return ok && unchanged(seen.(fs.FileInfo), now)
+}
+
 func unchanged(a, b fs.FileInfo) bool {
 	return os.SameFile(a, b) && a.Size() == b.Size() && a.ModTime().Equal(b.ModTime())
 }
 
 // markUsed touches a verified file, and spares this process hashing it again while it stays so.
 func (c *Client) markUsed(sum string) {
-	_ = os.Chtimes(c.Path(sum), time.Time{}, time.Now()) // a read-only cache still serves
+	c.touch(sum)
 	if info, err := os.Stat(c.Path(sum)); err == nil {
 		c.verified.Store(sum, info)
 	}
+}
+
+func (c *Client) touch(sum string) {
+	_ = os.Chtimes(c.Path(sum), time.Time{}, time.Now()) // a read-only cache still serves
 }
 
 // keep moves a verified file into the cache.

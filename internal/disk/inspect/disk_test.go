@@ -131,7 +131,7 @@ func sampleFetched(t *testing.T) oci.Set {
 // prePull adds images as the builder would.
 func prePull(t *testing.T, fetched oci.Set, unpackedOnly ...string) func(*ext4.Editor) {
 	o := imagestore.Options{Date: time.Unix(1e9, 0), Work: t.TempDir(), UnpackedOnly: unpackedOnly, Packs: madeup.Packs(t, fetched.Paths)}
-	return func(e *ext4.Editor) { expect.OK(t, imagestore.Write(t.Context(), e, fetched, o)) }
+	return func(e *ext4.Editor) { expect.OK(t, imagestore.Write(t.Context(), e, fetched.Images, o)) }
 }
 
 func TestProgramsOnADisk(t *testing.T) {

@@ -29,11 +29,16 @@ type Download struct {
 	Archive bool
 }
 
+// Downloads finds the intact file that has a SHA-256.
+type Downloads interface {
+	Path(ctx context.Context, sha256 string) (string, error)
+}
+
 // Cache gives one build the packs of its downloads, and makes those that the cache folder lacks.
 type Cache struct {
-	Dir         string            // nodekiln's cache folder
-	Work        string            // a folder for unfinished packs, on the same file system
-	Paths       map[string]string // of the downloads, by SHA-256
+	Dir         string // nodekiln's cache folder
+	Work        string // a folder for unfinished packs, on the same file system
+	Downloads   Downloads
 	Compression string
 	Revision    string // of the code that compresses: another's clusters would change the disk
 
@@ -51,7 +56,7 @@ func (c *Cache) Get(ctx context.Context, d Download) (*Pack, error) {
 	if c.asked[d] == nil {
 		c.asked[d] = sync.OnceValues(func() (*Pack, error) {
 			return c.obtain(ctx, fmt.Sprint(d), func(visit Visit) (string, error) {
-				return d.read(ctx, c.Paths[d.SHA256], visit)
+				return d.read(ctx, c.Downloads, visit)
 			})
 		})
 	}
@@ -131,7 +136,11 @@ func use(ctx context.Context, path, key string) (*Pack, error) {
 }
 
 // read checks the download once more, since what it gives now is believed from then on.
-func (d Download) read(ctx context.Context, path string, visit Visit) (digest string, err error) {
+func (d Download) read(ctx context.Context, from Downloads, visit Visit) (digest string, err error) {
+	path, err := from.Path(ctx, d.SHA256)
+	if err != nil {
+		return "", err
+	}
 	f, err := os.Open(path)
 	if err != nil {
 		return "", err

@@ -72,8 +72,10 @@ func (s site) download(content []byte) Download {
 	return Download{SHA256: sum, Archive: true}
 }
 
+func (s site) Path(_ context.Context, sha256 string) (string, error) { return s.paths[sha256], nil }
+
 func (s site) build() *Cache {
-	c := &Cache{Dir: s.dir, Work: s.TempDir(), Paths: s.paths}
+	c := &Cache{Dir: s.dir, Work: s.TempDir(), Downloads: s}
 	s.Cleanup(c.Close)
 	return c
 }

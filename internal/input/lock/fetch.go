@@ -86,21 +86,12 @@ func Fetch(ctx context.Context, client *fetch.Client, img catalog.Image, in Inpu
 }
 
 func fetchItems(ctx context.Context, client *fetch.Client, img catalog.Image, in Inputs) (Fetched, []item, error) {
-	downloads, err := downloadItems(client, img, in.Downloads)
+	stock, err := listStock(ctx, client, img, in)
 	if err != nil {
 		return Fetched{}, nil, err
 	}
-	packages, err := packageItems(client, img, in.System)
-	if err != nil {
-		return Fetched{}, nil, err
-	}
-	images, blobs, err := imageItems(ctx, client, in.Images)
-	if err != nil {
-		return Fetched{}, nil, err
-	}
-	items := slices.Concat(downloads, blobs, packages)
-	paths, err := ensureCached(ctx, client, items)
-	return Fetched{Paths: paths, Images: images}, items, err
+	paths, err := ensureCached(ctx, client, stock.items)
+	return Fetched{Paths: paths, Images: stock.Images}, stock.items, err
 }
 
 // ensureCached makes sure that the cache has the items, and returns the file for each SHA-256.
