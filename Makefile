@@ -10,7 +10,7 @@ export CGO_ENABLED := 0
 # The linter's cache holds paths, so what another checkout left in a shared one gives false findings here.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.lab/lint-cache
 
-compile := go build -o bin/nodekiln ./cmd/nodekiln
+compile := GOGC=300 go build -o bin/nodekiln ./cmd/nodekiln
 lab := go run ./test/lab/cmd/lab
 e2e := NODEKILN_TEST_LOGS="$(CURDIR)/.lab/test-logs" go test -v -count=1 ./test/e2e
 long := e2e,full

@@ -56,7 +56,7 @@ func (c Cache) require(p part) error {
 // Assemble builds whatever the mirror lacks, or only what it lacks for the image of one version of Kubernetes.
 // Several may run at once, and any may be killed.
 func (c Cache) Assemble(ctx context.Context, version string) error {
-	parts, err := contentsFor(version)
+	parts, _, err := contentsFor(version)
 	if err != nil {
 		return err
 	}

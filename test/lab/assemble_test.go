@@ -61,11 +61,12 @@ func TestDownloadFromMakerIsChecked(t *testing.T) {
 }
 
 func TestOneVersionNeedsOnlyItsOwnParts(t *testing.T) {
-	parts, err := contentsFor("1.34.3")
+	parts, catalog, err := contentsFor("1.34.3")
 	expect.OK(t, err)
+	expect.Equal(t, "the catalog's release", strings.Contains(catalog, `"1.34": {versions: [1.34.3], crictl: 1.34.0}`), true)
 	ids, all := fmt.Sprint(slice.Map(parts, part.id)), slice.Map(contents(), part.id)
 	for name, want := range map[string]bool{
-		"containerd-": true, "etcd-3.6.5": true, "coredns-1.12.1": true, "pause-3.9": true,
+		"containerd-": false, "crictl-1.34.0": true, "etcd-3.6.5": true, "coredns-1.12.1": true, "pause-3.9": true,
 		"etcd-3.5": false, "coredns-1.12.0": false, "flannel": false, "1.33": false, oldKubernetes: false,
 	} {
 		expect.Equal(t, "having "+name, strings.Contains(ids, name), want)

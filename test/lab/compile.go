@@ -33,6 +33,10 @@ func (b goBuild) part(name string) part {
 	return part{name: name, recipe: fmt.Sprint(b), build: b.run}
 }
 
+// gcflags spare the compiler the debugging data that the linker would drop, and the optimising of Kubernetes's
+// libraries, which are most of the code and are hardly called.
+var gcflags = []string{"-gcflags=all=-dwarf=false", "-gcflags=k8s.io/...=-dwarf=false -N -l"}
+
 // run builds inside a module of its own, because `go install` refuses modules
 // that have replace directives.
 func (b goBuild) run(ctx context.Context, w workshop) error {
@@ -46,14 +50,13 @@ func (b goBuild) run(ctx context.Context, w workshop) error {
 		// Not `go get`, which would also download all that the module's own main imports.
 		steps = append(steps, []string{"mod", "edit", "-require", b.module})
 	}
-	const gcflags = "-gcflags=all=-dwarf=false" // the linker would only drop it
 	ldflags := "-ldflags=-s -w"
 	if b.set != "" {
 		ldflags += " -X " + b.set
 	}
 	for name, pkg := range b.programs {
-		steps = append(steps, []string{"build", "-mod=mod", "-trimpath", "-buildvcs=false", gcflags, ldflags, "-o",
-			filepath.Join(w.out, name), pkg})
+		build := append([]string{"build", "-mod=mod", "-trimpath", "-buildvcs=false", ldflags}, gcflags...)
+		steps = append(steps, append(build, "-o", filepath.Join(w.out, name), pkg))
 	}
 	return w.runGo(ctx, steps)
 }

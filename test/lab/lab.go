@@ -65,35 +65,47 @@ var releases = []release{
 	{kubernetes: "1.33.4", crictl: "1.33.0", etcd: "3.5.21", coredns: "1.12.0", pause: "3.10"},
 }
 
-// parts are all that the release's plain image takes from the mirror, the longest to build first.
+// parts are all that the release's catalog takes from the mirror, the longest to build first.
 func (r release) parts() []part {
 	images := []part{corednsImage(r.coredns), etcdImage(r.etcd), pauseImage(r.pause), kubernetesImages(r.kubernetes)}
-	return slices.Concat([]part{containerdRelease()}, images, []part{crictlRelease(r.crictl), runcRelease(),
-		cniRelease(), pauseImage("3.9"), kubernetesRelease(r.kubernetes, images), apiServerRelease(r.kubernetes)})
+	return slices.Concat([]part{crictlRelease(crictlVersion)}, images,
+		[]part{pauseImage("3.9"), kubernetesRelease(r.kubernetes, images), apiServerRelease(r.kubernetes)})
+}
+
+// catalog asks for the release alone, and with as little to compile as can be.
+func (r release) catalog() string {
+	return fmt.Sprintf(`# One release, with the container runtime that Debian has.
+schema: 1
+defaults: {os: debian-13, containerd: distro, runc: distro, cni: distro}
+series:
+  %q: {versions: [%s], crictl: %s}
+`, r.kubernetes[:strings.LastIndex(r.kubernetes, ".")], r.kubernetes, crictlVersion)
 }
 
 // contents lists the parts that the mirror serves, in the order to build them.
-func contents() (parts []part) {
+func contents() []part {
+	parts := []part{containerdRelease()}
 	for _, r := range releases {
-		for _, p := range r.parts() {
+		for _, p := range append(r.parts(), crictlRelease(r.crictl)) {
 			if !slices.ContainsFunc(parts, func(other part) bool { return other.name == p.name }) {
 				parts = append(parts, p)
 			}
 		}
 	}
-	return append(parts, flannelImage(), extraImages(), datapathImages(), apiServerRelease(oldKubernetes))
+	return append(parts, flannelImage(), runcRelease(), cniRelease(), extraImages(), datapathImages(),
+		apiServerRelease(oldKubernetes))
 }
 
-// contentsFor is what one version of Kubernetes needs, or with none, everything.
-func contentsFor(version string) ([]part, error) {
+// contentsFor is what one version of Kubernetes needs, or with none, everything, and the catalog that asks for it.
+func contentsFor(version string) (parts []part, catalog string, err error) {
 	if version == "" {
-		return contents(), nil
+		return contents(), Catalog, nil
 	}
 	if r, ok := slice.Find(releases, func(r release) bool { return r.kubernetes == version }); ok {
-		return r.parts(), nil
+		return r.parts(), r.catalog(), nil
 	}
 	known := slice.Map(releases, func(r release) string { return r.kubernetes })
-	return nil, fmt.Errorf("the lab has no Kubernetes %q; use one of: %s", version, strings.Join(known, ", "))
+	return nil, "", fmt.Errorf("the lab has no Kubernetes %q; use one of: %s", version, strings.Join(known, ", "))
 }
 
 // Cache is the folder that keeps what the lab has assembled and recorded.

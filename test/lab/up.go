@@ -77,7 +77,7 @@ func (c Cache) Up(ctx context.Context, dir, version string, with Services) (star
 			return false, fmt.Errorf("start the mirror: %w", err)
 		}
 	}
-	if err := writeCatalog(ctx, filepath.Join(dir, "versions.yaml")); err != nil {
+	if err := writeCatalog(ctx, filepath.Join(dir, "versions.yaml"), version); err != nil {
 		return false, err
 	}
 	return started, artifact.WriteFile(env, []byte(envHeader+
@@ -258,11 +258,15 @@ func (c Cache) Serve(ctx context.Context) error {
 	return nil
 }
 
-func writeCatalog(ctx context.Context, path string) error {
-	if !exists(path) {
-		return artifact.WriteFile(path, []byte(Catalog))
+func writeCatalog(ctx context.Context, path, version string) error {
+	_, catalog, err := contentsFor(version)
+	if err != nil {
+		return err
 	}
-	if read(path) != Catalog {
+	if !exists(path) {
+		return artifact.WriteFile(path, []byte(catalog))
+	}
+	if read(path) != catalog {
 		progress.Warnf(ctx, "keeping %s, which differs from the lab's catalog; delete it to get that back", path)
 	}
 	return nil

@@ -19,7 +19,7 @@ import (
 var errUsage = errors.New(`usage:
   lab assemble                build the mirror's contents, once
   lab assemble cilium         add Cilium to them
-  lab assemble VERSION        build only what the image of that Kubernetes needs
+  lab assemble VERSION        build only what that Kubernetes needs, with Debian's containerd
   lab up DIR [VERSION]        start the mirror, Keystone and Glance; write DIR/env and DIR/versions.yaml;
                               WITH may name barbican, magnum, compute and capi; the last two need root
   lab down DIR                stop them
