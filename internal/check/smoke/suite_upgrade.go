@@ -33,6 +33,9 @@ type upgrade struct {
 
 var steadyAddress = steadyPair.address + ":80"
 
+var olderBroken = advice{"the older image does not make a working cluster",
+	"run `nodekiln smoke --suite join` on the older image"}
+
 func (u *upgrade) checks() []step {
 	of := func(r *replacement, do func(context.Context, *replacement) (string, error)) checkFunc {
 		return func(ctx context.Context) (string, error) {
@@ -43,8 +46,6 @@ func (u *upgrade) checks() []step {
 		}
 	}
 	const fixNew = "correct what the new machine's cloud-init.log, kubelet.log and pods.log complain of"
-	olderBroken := advice{"the older image does not make a working cluster",
-		"run `nodekiln smoke --suite join` on the older image"}
 	noNetwork := advice{"pods on the new machine do not start, or cannot be reached from the older ones", fixNew}
 	noDrain := advice{"the pods that were evicted do not become Ready on another machine", fixNew}
 	return in(artifact.UpgradeSuite,
@@ -165,10 +166,13 @@ func (u *upgrade) checkNewMachines(ctx context.Context) (seen string, err error)
 // Those have nothing to do until the first drain, but their polling would take the core that the new machines need.
 func (u *upgrade) limitOlder(ctx context.Context, share string) error {
 	script := ifEmulated("for unit in kubelet containerd; do systemctl set-property --runtime $unit CPUQuota=" +
-		share + "; done")
-	_, onPlane := u.plane.old.Run(ctx, script)
-	_, onWorker := u.worker.old.Run(ctx, script)
-	return errors.Join(onPlane, onWorker)
+		share + " || exit; done")
+	for _, m := range []*machine{u.plane.old, u.worker.old} {
+		if _, err := m.Run(ctx, script); err != nil {
+			return withAdvice(fmt.Errorf("%s: %w", m.node(), err), olderBroken)
+		}
+	}
+	return nil
 }
 
 func (u *upgrade) giveAliases(ctx context.Context, m *machine) error {
