@@ -8,6 +8,7 @@ package builder
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -18,6 +19,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/nodekiln/nodekiln/internal/base/progress"
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
@@ -116,15 +119,12 @@ func (b *Builder) describe(
 // build makes the disk, and puts it in dir in place of old, if there is one.
 func (b *Builder) build(ctx context.Context, j *job, dir artifact.Dir, old artifact.Image) (artifact.Image, error) {
 	var err error
-	if j.tools, err = b.toolVersions(ctx); err != nil {
-		return artifact.Image{}, err
-	}
 	// While the work folder exists, trimming the cache spares the downloads.
 	if j.work, err = scratch.New(ctx, b.Cache, "build"); err != nil {
 		return artifact.Image{}, err
 	}
 	defer j.work.Remove()
-	if j.stock, err = lock.Gather(ctx, b.Client, j.Image, j.inputs); err != nil {
+	if err := b.prepare(ctx, j); err != nil {
 		return artifact.Image{}, err
 	}
 	defer os.Remove(evidence.Partial(dir))
@@ -148,6 +148,24 @@ func (b *Builder) build(ctx context.Context, j *job, dir artifact.Dir, old artif
 		return record, err
 	}
 	return record, evidence.Commit(dir, record, found)
+}
+
+// prepare gives the job its tools and its inputs, side by side since programs are slow to tell their versions.
+// What this machine lacks is the first thing to report, and ends the downloads.
+func (b *Builder) prepare(ctx context.Context, j *job) (err error) {
+	gathering, stop := context.WithCancel(ctx)
+	defer stop()
+	var inputs errgroup.Group
+	inputs.Go(func() (err error) {
+		if j.stock, err = lock.Gather(gathering, b.Client, j.Image, j.inputs); err != nil {
+			return err
+		}
+		return j.checkKubelet(gathering)
+	})
+	if j.tools, err = b.toolVersions(ctx); err != nil {
+		stop()
+	}
+	return cmp.Or(err, inputs.Wait())
 }
 
 // Receive is Build for an image that another machine has made in from, and reports whether dir

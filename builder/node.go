@@ -63,9 +63,6 @@ func (j *job) run(
 		j.packs.Prepare(ctx, append(j.componentPacks(), j.storeOptions().Downloads(j.stock.Images)...))
 	})
 
-	if err := j.checkKubelet(ctx); err != nil {
-		return nil, file, err
-	}
 	sys, err := j.system(ctx)
 	if err != nil {
 		return nil, file, err

@@ -4,4 +4,4 @@ package builder
 
 // Revision is a hash of the code that shapes disks. It is part of every build key and of every
 // cached system's, so a corrected builder never reuses what a faulty one made.
-const Revision = "f15be2b9ce783e13"
+const Revision = "0080963378d4f324"

@@ -65,6 +65,7 @@ var notShaping = map[string]string{
 	"github.com/google/uuid":                 "RFC 9562's version 5",
 	"github.com/opencontainers/go-digest":    "SHA-256",
 	"github.com/opencontainers/image-spec":   "chain IDs, which the specification fixes",
+	"github.com/zeebo/xxh3":                  "a pack's seal, which stays in the cache",
 	"golang.org/x/sync":                      "no result depends on the order of work",
 	"golang.org/x/sys":                       "system calls",
 }

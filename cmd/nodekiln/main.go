@@ -13,7 +13,7 @@ import (
 
 func main() {
 	// The program itself takes half of the 100 MiB that a build may, so the heap has no room to double.
-	debug.SetGCPercent(50)
+	debug.SetGCPercent(40)
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	// The first signal starts the clean-up; a second ends the program at once.
 	context.AfterFunc(ctx, stop)

@@ -6,7 +6,7 @@
 //	the clusters of that content, as a qcow2 file stores them
 //	the files' headers
 //	a summary, and where that starts
-//	a seal: the SHA-256 of its key and of all the above
+//	a seal: the 128-bit XXH3 of its key and of all the above, which shows damage and is quick to check
 package pack
 
 import (
@@ -14,16 +14,16 @@ import (
 	"bufio"
 	"bytes"
 	"context"
-	"crypto/sha256"
 	"encoding/binary"
 	"encoding/gob"
 	"encoding/hex"
 	"errors"
 	"fmt"
-	"hash"
 	"io"
 	"os"
 	"path/filepath"
+
+	"github.com/zeebo/xxh3"
 
 	"github.com/nodekiln/nodekiln/internal/base/scratch"
 	"github.com/nodekiln/nodekiln/internal/base/transport"
@@ -54,10 +54,19 @@ type summary struct {
 
 func padded(size int64) int64 { return (size + blockSize - 1) / blockSize * blockSize }
 
-func newSeal(key string) hash.Hash {
-	seal := sha256.New()
-	seal.Write([]byte(key))
+const sealSize = 16
+
+type sealer struct{ *xxh3.Hasher }
+
+func newSeal(key string) sealer {
+	seal := sealer{xxh3.New()}
+	_, _ = seal.WriteString(key) // a hash takes all
 	return seal
+}
+
+func (s sealer) bytes() []byte {
+	sum := s.Sum128().Bytes()
+	return sum[:]
 }
 
 // Write makes a pack at path, and opens it. It opens again only with the same key.
@@ -98,7 +107,7 @@ func write(ctx context.Context, f *os.File, key, compression string, source Sour
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(seal.Sum(nil))
+	_, err = f.Write(seal.bytes())
 	return err
 }
 
@@ -155,7 +164,7 @@ func Open(ctx context.Context, path, key string) (*Pack, error) {
 	return load(f)
 }
 
-const tailSize = 8 + sha256.Size
+const tailSize = 8 + sealSize
 
 // readTail returns the last two fields, and where they start.
 func readTail(f *os.File) (summaryAt int64, seal []byte, at int64, err error) {
@@ -180,7 +189,7 @@ func check(ctx context.Context, f *os.File, key string) error {
 	if _, err := io.CopyBuffer(seal, transport.Interruptible(ctx, sealed), make([]byte, 256<<10)); err != nil {
 		return err
 	}
-	if !bytes.Equal(seal.Sum(nil), want) {
+	if !bytes.Equal(seal.bytes(), want) {
 		return ErrDamaged
 	}
 	return nil
