@@ -30,7 +30,7 @@ type goBuild struct {
 
 // part returns a folder that holds the programs.
 func (b goBuild) part(name string) part {
-	return part{name: name, recipe: fmt.Sprint(b), build: b.run}
+	return part{name: name, recipe: fmt.Sprint(b, gcflags), build: b.run}
 }
 
 // gcflags spare the compiler the debugging data that the linker would drop, and the optimising of Kubernetes's
