@@ -23,7 +23,8 @@ type Stock struct {
 func Gather(ctx context.Context, client *fetch.Client, img catalog.Image, in Inputs) (Stock, error) {
 	s, err := listStock(ctx, client, img, in)
 	if err == nil {
-		_, err = ensureCached(ctx, client, slice.Filter(s.items, func(it item) bool { return !client.Holds(it.sha256) }))
+		missing := slice.Filter(s.items, func(it item) bool { return !client.Holds(it.sha256) })
+		_, err = ensureCached(ctx, client, missing)
 	}
 	return s, err
 }

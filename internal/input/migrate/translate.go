@@ -48,7 +48,8 @@ func translations() []translation {
 	exact := func(value string) []string { return one(strings.TrimPrefix(strings.ToLower(value), "v")) }
 	return []translation{
 		{"os", "build_name", single, one, func(i catalog.Image) []string { return one(i.OS) }},
-		{"containerd", "containerd_version", single, exact, func(i catalog.Image) []string { return one(i.Containerd) }},
+		{"containerd", "containerd_version", single, exact,
+			func(i catalog.Image) []string { return one(i.Containerd) }},
 		{"runc", "runc_version", single, exact, func(i catalog.Image) []string { return one(i.Runc) }},
 		{"cni", "kubernetes_cni_semver", single, version, func(i catalog.Image) []string { return one(i.CNI) }},
 		{"crictl", "crictl_version", single, exact, func(i catalog.Image) []string { return one(i.Crictl) }},
