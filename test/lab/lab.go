@@ -27,6 +27,7 @@ import (
 	"testing"
 
 	"github.com/nodekiln/nodekiln/internal/base/slice"
+	"github.com/nodekiln/nodekiln/internal/image/artifact"
 	"github.com/nodekiln/nodekiln/test/need"
 )
 
@@ -79,7 +80,7 @@ schema: 1
 defaults: {os: debian-13, containerd: distro, runc: distro, cni: distro}
 series:
   %q: {versions: [%s], crictl: %s}
-`, r.kubernetes[:strings.LastIndex(r.kubernetes, ".")], r.kubernetes, crictlVersion)
+`, artifact.SeriesOf(r.kubernetes), r.kubernetes, crictlVersion)
 }
 
 // contents lists the parts that the mirror serves, in the order to build them.
